@@ -1,0 +1,122 @@
+// The libraries are column-major, so they see every row-major matrix transposed, and compute
+// main_grad^T = input^T @ grad_output: A is input, B is grad_output, and C and D are main_grad.
+#include "lt_matmul.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "tuning.h"
+
+namespace fused_wgrad {
+namespace {
+
+constexpr uint64_t kMostWorkspaceBytes = uint64_t{32} << 20;
+
+// Handles are never destroyed: at exit, the runtime may be gone before them.
+LT(Handle_t) handle_for(int device) {
+  static std::mutex mutex;
+  static std::map<int, LT(Handle_t)> handles;
+  const std::lock_guard lock(mutex);
+  LT(Handle_t) & handle = handles[device];
+  if (handle == nullptr) GPU_CHECK(LT(Create)(&handle));
+  return handle;
+}
+
+auto library_type(DType dtype) {
+  if (dtype == DType::kFloat32) return GPU_TYPE(32F);
+  return dtype == DType::kFloat16 ? GPU_TYPE(16F) : GPU_TYPE(16BF);
+}
+
+template <typename T>
+void set(LT(MatmulDesc_t) operation, LT(MatmulDescAttributes_t) name, T value) {
+  GPU_CHECK(LT(MatmulDescSetAttribute)(operation, name, &value, sizeof(value)));
+}
+
+template <typename T>
+void set(LT(MatmulPreference_t) preference, LT(MatmulPreferenceAttributes_t) name, T value) {
+  GPU_CHECK(LT(MatmulPreferenceSetAttribute)(preference, name, &value, sizeof(value)));
+}
+
+}  // namespace
+
+LtMatmul::Owned<LT(MatrixLayout_t)> LtMatmul::describe(const Matrix& matrix) {
+  const Matrix stored = matrix.is_row_major() ? matrix : matrix.transposed();
+  LT(MatrixLayout_t) layout;
+  GPU_CHECK(LT(MatrixLayoutCreate)(&layout, library_type(stored.dtype), stored.columns, stored.rows,
+                                   stored.row_stride));
+  return {layout, LT(MatrixLayoutDestroy)};
+}
+
+LtMatmul::LtMatmul(const WgradProblem& problem, const Context& context)
+    : handle_(handle_for(context.device)),
+      input_(describe(problem.input)),
+      grad_output_(describe(problem.grad_output)),
+      main_grad_(describe(problem.main_grad)) {
+  const bool tf32 = problem.allow_tf32 && problem.input.dtype == DType::kFloat32;
+  LT(MatmulDesc_t) operation;
+  GPU_CHECK(LT(MatmulDescCreate)(&operation,
+                                 tf32 ? BLAS_CONST(COMPUTE_32F_FAST_TF32) : BLAS_CONST(COMPUTE_32F),
+                                 GPU_TYPE(32F)));
+  operation_ = {operation, LT(MatmulDescDestroy)};
+
+  const BLAS(Operation_t) plain = BLAS_CONST(OP_N), transposed = BLAS_CONST(OP_T);
+  set(operation, LT_CONST(MATMUL_DESC_TRANSA), problem.input.is_row_major() ? plain : transposed);
+  set(operation, LT_CONST(MATMUL_DESC_TRANSB),
+      problem.grad_output.is_row_major() ? transposed : plain);
+#ifndef FUSED_WGRAD_ROCM
+  if (problem.sm_margin > 0) {
+    set<int32_t>(operation, LT_CONST(MATMUL_DESC_SM_COUNT_TARGET),
+                 context.usable_sms(problem.sm_margin));
+  }
+#endif
+}
+
+std::vector<LtAlgorithm> LtMatmul::candidates([[maybe_unused]] const WgradProblem& problem,
+                                              int most) const {
+  LT(MatmulPreference_t) preference;
+  GPU_CHECK(LT(MatmulPreferenceCreate)(&preference));
+  const Owned<LT(MatmulPreference_t)> owner(preference, LT(MatmulPreferenceDestroy));
+  set(preference, LT_CONST(MATMUL_PREF_MAX_WORKSPACE_BYTES), kMostWorkspaceBytes);
+#ifndef FUSED_WGRAD_ROCM
+  // Left unsaid, the heuristic assumes 256 bytes.
+  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_A_BYTES), alignment_of(problem.input.data));
+  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_B_BYTES),
+      alignment_of(problem.grad_output.data));
+  const uint32_t output_alignment = alignment_of(problem.main_grad.data);
+  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_C_BYTES), output_alignment);
+  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_D_BYTES), output_alignment);
+  if (problem.main_grad.dtype != DType::kFloat32) {
+    // The other schemes round each part of a split product to 16 bits.
+    set<uint32_t>(preference, LT_CONST(MATMUL_PREF_REDUCTION_SCHEME_MASK),
+                  LT_CONST(REDUCTION_SCHEME_COMPUTE_TYPE));
+  }
+#endif
+
+  std::vector<LtAlgorithm> algorithms(most);
+  int found = 0;
+  const auto status = LT(MatmulAlgoGetHeuristic)(
+      handle_, operation_.get(), input_.get(), grad_output_.get(), main_grad_.get(),
+      main_grad_.get(), preference, most, algorithms.data(), &found);
+  algorithms.resize(status == BLAS_CONST(STATUS_SUCCESS) ? found : 0);
+  const auto is_unusable = [](const LtAlgorithm& algorithm) {
+    return algorithm.state != BLAS_CONST(STATUS_SUCCESS);
+  };
+  algorithms.erase(std::remove_if(algorithms.begin(), algorithms.end(), is_unusable),
+                   algorithms.end());
+  return algorithms;
+}
+
+void LtMatmul::run(const WgradProblem& problem, const LtAlgorithm& algorithm,
+                   const Context& context) const {
+  const float alpha = 1.0f, beta = problem.overwrite ? 0.0f : 1.0f;
+  const Scratch workspace =
+      algorithm.workspaceSize > 0 ? context.allocate(algorithm.workspaceSize) : nullptr;
+  void* output = problem.main_grad.data;
+  GPU_CHECK(LT(Matmul)(handle_, operation_.get(), &alpha, problem.input.data, input_.get(),
+                       problem.grad_output.data, grad_output_.get(), &beta, output,
+                       main_grad_.get(), output, main_grad_.get(), &algorithm.algo, workspace.get(),
+                       algorithm.workspaceSize, context.stream));
+}
+
+}  // namespace fused_wgrad

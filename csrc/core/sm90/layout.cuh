@@ -1,0 +1,80 @@
+// The GEMM kernel's parameters and its shared-memory map, derived from the tile's width.
+#pragma once
+
+#include "ptx.cuh"
+#include "schedule.h"
+#include "wgmma.cuh"
+
+namespace fused_wgrad::sm90 {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kConsumerWarps = kBlockRows / kStripRows;
+constexpr int kBlockThreads = kWarpgroupThreads + kConsumerWarps * gpu::kWarpSize;
+
+constexpr int kBoxFeatures = kSwizzleBytes / 2;               // of a 16-bit operand
+constexpr int kSliceColumns = kSwizzleBytes / sizeof(float);  // of main_grad
+constexpr int kSliceBytes = kStripRows * kSwizzleBytes;
+constexpr int kSliceValues = kStripRows * kSliceColumns / gpu::kWarpSize;  // in each thread
+
+struct GemmParameters {
+  CUtensorMap grad_output, input, main_grad, split_scratch;
+  Schedule schedule;
+  bool overwrite;
+  float* strip_squares;  // optional: [tile][strip]
+  float* bias_parts;     // optional: [column tile][part][row]
+  bool add_in_l2;
+  Keep keep_load, keep_store, keep_operand;
+  int slack;
+};
+
+// What the producer tells the consumers with a unit's first stage.
+struct alignas(16) Assignment {
+  Corner corner;  // of this block's rows, in main_grad or in split scratch
+  int tile;       // or kInScratch
+  int steps;      // zero when no unit is left
+  int first_bias_step, bias_offset, bias_slots;
+};
+constexpr int kInScratch = -1;
+
+template <int kColumns_, int kStepTokens_, int kStages_, int kBuffers_, int kParked_>
+struct Tile {
+  static constexpr int kColumns = kColumns_;
+  static constexpr int kStepTokens = kStepTokens_;
+  static constexpr int kStages = kStages_;
+  static constexpr int kBuffers = kBuffers_;
+  static constexpr int kParked = kParked_;
+  static constexpr int kSlices = kColumns / kSliceColumns;
+  static constexpr int kBoxBytes = kStepTokens * kSwizzleBytes;
+
+  struct Stage {
+    char grad_output[kBlockRows / kBoxFeatures][kBoxBytes];
+    char input[kColumns / kBoxFeatures][kBoxBytes];
+  };
+
+  struct alignas(kSwizzleGroupBytes) Shared {
+    Stage stages[kStages];
+    char buffers[kConsumerWarps][kBuffers][kSliceBytes];
+    uint16_t ones[kMmaTokens * 8];
+    Assignment assignments[kStages];
+    Barrier full[kStages], empty[kStages];
+    Barrier fetched[kConsumerWarps][kBuffers];
+  };
+};
+
+// A position in the ring of stages.
+template <int kStages>
+struct Ring {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ int previous() const { return (stage > 0 ? stage : kStages) - 1; }
+
+  __device__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+}  // namespace fused_wgrad::sm90

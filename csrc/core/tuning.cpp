@@ -1,0 +1,145 @@
+#include "tuning.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <vector>
+
+namespace fused_wgrad {
+namespace {
+
+constexpr double kLeastFlopsToTune = 2e9;
+constexpr int kRounds = 4;
+constexpr double kFlopsPerTiming = 1e11;  // short kernels are timed several in a row
+constexpr int kMostCallsPerTiming = 8;
+constexpr float kNoise = 0.015f;
+constexpr size_t kSpareBytes = size_t{256} << 20;
+constexpr uint32_t kFullAlignment = 256;
+
+std::atomic<int64_t> races{0};
+
+class Event {
+ public:
+  Event() { GPU_CHECK(GPU(EventCreate)(&event_)); }
+  ~Event() { static_cast<void>(GPU(EventDestroy)(event_)); }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+  void record(gpu::Stream stream) { GPU_CHECK(GPU(EventRecord)(event_, stream)); }
+
+  float milliseconds_since(const Event& start) const {
+    float elapsed = 0;
+    GPU_CHECK(GPU(EventSynchronize)(event_));
+    GPU_CHECK(GPU(EventElapsedTime)(&elapsed, start.event_, event_));
+    return elapsed;
+  }
+
+ private:
+  GPU(Event_t) event_;
+};
+
+Scratch allocate_if_plentiful(size_t bytes, const Context& context) {
+  size_t free = 0, total = 0;
+  GPU_CHECK(GPU(MemGetInfo)(&free, &total));
+  if (free < bytes + kSpareBytes) return nullptr;
+  try {
+    // The allocator may have a limit of its own, and candidates need their workspace too.
+    const Scratch spare = context.allocate(kSpareBytes / 4);
+    return context.allocate(bytes);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+ProblemKey make_key(const WgradProblem& problem, int device, int64_t tokens, bool exact_strides) {
+  ProblemKey key{device,
+                 tokens,
+                 problem.out_features(),
+                 problem.in_features(),
+                 problem.overwrite,
+                 problem.sm_margin,
+                 problem.allow_tf32,
+                 problem.deterministic};
+  auto next = key.begin() + 8;
+  for (const Matrix& matrix : {problem.input, problem.grad_output, problem.main_grad}) {
+    // A transposed operand's stride follows the token count; only its alignment matters to a race.
+    const int64_t stride = matrix.is_row_major() ? matrix.row_stride : matrix.column_stride;
+    *next++ = static_cast<int64_t>(matrix.dtype);
+    *next++ = matrix.is_row_major();
+    *next++ = exact_strides ? stride : stride * size_of(matrix.dtype) % kVectorBytes == 0;
+    *next++ = alignment_of(matrix.data);
+  }
+  return key;
+}
+
+}  // namespace
+
+ProblemKey exact_key(const WgradProblem& problem, int device) {
+  return make_key(problem, device, problem.tokens(), true);
+}
+
+ProblemKey tuning_key(const WgradProblem& problem, int device) {
+  int64_t tokens = 1;
+  while (tokens < problem.tokens()) tokens *= 2;
+  return make_key(problem, device, tokens, false);
+}
+
+uint32_t alignment_of(const void* data) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data) | kFullAlignment;
+  return address & -address;
+}
+
+bool wants_tuning(const WgradProblem& problem) {
+  return !problem.deterministic && problem.flops() >= kLeastFlopsToTune;
+}
+
+bool is_capturing(gpu::Stream stream) {
+  GPU(StreamCaptureStatus) status;
+  GPU_CHECK(GPU(StreamIsCapturing)(stream, &status));
+  return status != GPU(StreamCaptureStatusNone);
+}
+
+int fastest_candidate(const WgradProblem& problem, int candidates,
+                      const std::function<void(int, const WgradProblem&)>& run,
+                      const Context& context) {
+  if (candidates < 2) return 0;
+  const RelaxedCapture relaxed;
+  const Matrix& output = problem.main_grad;
+  const size_t bytes = output.rows * output.row_stride * size_of(output.dtype);
+  const Scratch scratch = allocate_if_plentiful(bytes, context);
+  if (!scratch) return 0;
+  GPU_CHECK(GPU(MemsetAsync)(scratch.get(), 0, bytes, context.stream));
+  WgradProblem trial = problem;
+  trial.main_grad.data = scratch.get();
+
+  // The clock drifts as the card warms up, so rounds go forwards and backwards in turn.
+  const auto candidate_at = [&](int turn) {
+    return turn / candidates % 2 ? candidates - 1 - turn % candidates : turn % candidates;
+  };
+  const int calls = std::clamp<int>(kFlopsPerTiming / problem.flops(), 1, kMostCallsPerTiming);
+  const int turns = kRounds * candidates;
+  std::vector<Event> events(turns + 1);
+  for (int candidate = 0; candidate < candidates; ++candidate) run(candidate, trial);  // loads it
+  events[0].record(context.stream);
+  for (int turn = 0; turn < turns; ++turn) {
+    for (int call = 0; call < calls; ++call) run(candidate_at(turn), trial);
+    events[turn + 1].record(context.stream);
+  }
+
+  std::vector<std::vector<float>> times(candidates);
+  for (int turn = 0; turn < turns; ++turn) {
+    times[candidate_at(turn)].push_back(events[turn + 1].milliseconds_since(events[turn]));
+  }
+  std::vector<float> scores;
+  for (std::vector<float>& of_candidate : times) {
+    std::sort(of_candidate.begin(), of_candidate.end());
+    scores.push_back(std::accumulate(of_candidate.begin(), of_candidate.end() - 1, 0.0f));
+  }
+  scores[0] *= 1 - kNoise;
+  ++races;
+  return std::min_element(scores.begin(), scores.end()) - scores.begin();
+}
+
+int64_t tuning_count() { return races; }
+
+}  // namespace fused_wgrad
