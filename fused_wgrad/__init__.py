@@ -1,0 +1,27 @@
+"""A Linear backward that accumulates weight gradients in fp32, in place, and measures them."""
+
+from . import _ops  # noqa: F401  (registers the operators)
+from ._clip import clip_grad_norm_
+from ._convert import convert
+from ._gradients import attach_main_grads
+from ._linear import Linear, linear
+from ._norm import Norms, l2_norm, segment_l2_norm
+from ._optim import MixedPrecisionOptimizer
+from ._tracking import track_norm
+from ._wgrad import wgrad_accumulate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Linear",
+    "MixedPrecisionOptimizer",
+    "Norms",
+    "attach_main_grads",
+    "clip_grad_norm_",
+    "convert",
+    "l2_norm",
+    "linear",
+    "segment_l2_norm",
+    "track_norm",
+    "wgrad_accumulate",
+]

@@ -1,0 +1,119 @@
+"""Decides, during backward, where a parameter's gradient goes."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _ddp, _extension, _gradients, _megatron
+
+Node = Any  # an autograd node
+
+
+class Route(enum.Enum):
+    UNWANTED = enum.auto()  # this backward pass does not need the gradient
+    ORDINARY = enum.auto()  # it must be returned to autograd
+
+
+@dataclass(slots=True)
+class InPlace:
+    """A buffer to accumulate into, or to overwrite. Call `commit` after writing."""
+
+    parameter: Tensor
+    buffer: Tensor
+    overwrite: bool
+    is_main_grad: bool
+
+    def commit(self) -> Tensor | None:
+        """Returns what autograd is to be given in place of the gradient."""
+        if not self.is_main_grad:
+            if self.overwrite:
+                self.parameter.grad = self.buffer
+            return None
+        if _megatron.manages(self.parameter):
+            return _megatron.placeholder_gradient(self.parameter)
+        _gradients.watch(self.parameter).written = True
+        return None
+
+
+def choose(parameter: Tensor, accumulator: Node, grad_output: Tensor) -> InPlace | Route:
+    """`accumulator` is the node that autograd would pass this parameter's gradient to."""
+    if accumulator is None:
+        return Route.UNWANTED
+    if not parameter.is_leaf:
+        return Route.ORDINARY
+    try:
+        if not torch._C._will_engine_execute_node(accumulator):  # type: ignore[attr-defined]
+            return Route.UNWANTED
+    except RuntimeError:  # torch.autograd.grad asked for this very gradient
+        return Route.ORDINARY
+    if not parameter.requires_grad:  # frozen since the forward pass
+        return Route.UNWANTED
+
+    main_grad = _megatron.main_grad_of(parameter)
+    if main_grad is not None:
+        _ddp.refuse_main_grad(parameter)
+    creates_graph = torch.is_grad_enabled()
+    if creates_graph or parameter._backward_hooks or not is_plain(grad_output):
+        return Route.ORDINARY
+
+    if main_grad is not None:
+        chosen = InPlace(parameter, main_grad, _megatron.overwrites(parameter), is_main_grad=True)
+    elif parameter.grad is not None:
+        chosen = InPlace(parameter, parameter.grad, overwrite=False, is_main_grad=False)
+    else:
+        fresh = torch.empty_like(parameter, dtype=parameter.grad_dtype or parameter.dtype)
+        chosen = InPlace(parameter, fresh, overwrite=True, is_main_grad=False)
+    if not _can_take_product(chosen, grad_output.dtype):
+        return Route.ORDINARY
+    if parameter.is_cuda:
+        _order_streams(accumulator, parameter.device)
+    return chosen
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for subclasses, and for the wrappers that vmap and its kin put around tensors."""
+    return (
+        type(tensor) in _extension.PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and torch._C._has_storage(tensor)
+    )
+
+
+def _can_take_product(chosen: InPlace, dtype: torch.dtype) -> bool:
+    buffer = chosen.buffer
+    if buffer.dtype is not torch.float32 and buffer.dtype is not dtype:
+        return False
+    if chosen.is_main_grad:
+        return True
+    # A .grad may be part of a graph, sparse, or an expanded view that was assigned to it.
+    return not buffer.requires_grad and is_plain(buffer) and 0 not in buffer.stride()
+
+
+class _LastWriter:
+    """Makes a parameter's accumulator, and later writers, wait for the stream that last wrote.
+
+    Autograd orders streams only along the gradients that it is given, and we give it none. Yet
+    hooks on the accumulator, and whoever called backward, rely on that order.
+    """
+
+    def __init__(self, stream: torch.Stream) -> None:
+        self.stream = stream
+
+    def __call__(self, *_: object) -> None:
+        current = torch.accelerator.current_stream(self.stream.device_index)
+        if current != self.stream:
+            current.wait_stream(self.stream)
+            self.stream = current
+
+
+def _order_streams(accumulator: Node, device: torch.device) -> None:
+    writer = accumulator.metadata.get("fused_wgrad")
+    if writer is None:
+        writer = _LastWriter(torch.accelerator.current_stream(device.index))
+        accumulator.metadata["fused_wgrad"] = writer
+        accumulator.register_prehook(writer)
+    else:
+        writer()

@@ -1,0 +1,172 @@
+"""A parameter's gradient, which may be in `main_grad`, in `.grad`, or partly in each."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from . import _checks, _ddp, _extension, _ledger
+
+# Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
+_ALIGNMENT = 64
+
+
+class Watch:
+    """What is known of a parameter with a `main_grad`, kept as a hook on it.
+
+    An attribute would be pickled with the parameter, and then claim a hook that is gone.
+    """
+
+    def __init__(self) -> None:
+        self.folds = False
+        self.written = False  # since the optimizer last cleared it
+        self._left_in_grad: weakref.ref[Tensor] | None = None
+
+    def __call__(self, parameter: Tensor) -> None:
+        """Runs after autograd has updated `.grad`."""
+        if main_grad_of(parameter) is None:
+            return
+        _ddp.refuse_main_grad(parameter)
+        if parameter.grad is None:
+            return
+        if self.folds and not torch.is_grad_enabled():  # enabled under create_graph
+            fold(parameter)
+        else:
+            self._left_in_grad = weakref.ref(parameter.grad)
+
+    def grad_is_partial(self, parameter: Tensor) -> bool:
+        """False if the user has put the gradient into `.grad`, for an optimizer to read."""
+        if parameter.grad is None:
+            return True
+        from_autograd = self._left_in_grad is not None and self._left_in_grad() is parameter.grad
+        return from_autograd and not _grad_is_main_grad(parameter)
+
+
+def main_grad_of(parameter: Tensor) -> Tensor | None:
+    return getattr(parameter, "main_grad", None)
+
+
+def find_watch(parameter: Tensor) -> Watch | None:
+    for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+        if type(hook) is Watch:
+            return hook
+    return None
+
+
+def watch(parameter: Tensor) -> Watch:
+    found = find_watch(parameter)
+    if found is None:
+        found = Watch()
+        parameter.register_post_accumulate_grad_hook(found)
+        _guard_optimizers()
+    return found
+
+
+@functools.cache
+def _guard_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_bare_optimizer)
+
+
+def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if getattr(optimizer, "reads_main_grad", False):
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if main_grad_of(parameter) is None or not parameter.requires_grad:
+                continue
+            found = find_watch(parameter)
+            if found is not None and found.grad_is_partial(parameter):
+                raise RuntimeError(
+                    f"{type(optimizer).__name__} reads .grad, but the gradient of a parameter of "
+                    f"shape {tuple(parameter.shape)} is in main_grad, so it would not be trained. "
+                    "Wrap the optimizer in fused_wgrad.MixedPrecisionOptimizer. (An optimizer that "
+                    "does read main_grad says so with the attribute `reads_main_grad = True`.)"
+                )
+
+
+def _grad_is_main_grad(parameter: Tensor) -> bool:
+    grad, main_grad = parameter.grad, main_grad_of(parameter)
+    if grad is None or main_grad is None or grad.is_sparse or _extension.is_traced(grad):
+        return grad is main_grad
+    return grad.data_ptr() == main_grad.data_ptr()
+
+
+def fold(parameter: Tensor) -> None:
+    """Moves `.grad`, which exists, into `main_grad`, which does too."""
+    main_grad = main_grad_of(parameter)
+    assert main_grad is not None and parameter.grad is not None
+    _ledger.before_write(parameter)
+    if found := find_watch(parameter):
+        found.written = True
+    if not _grad_is_main_grad(parameter):
+        with torch.no_grad():
+            main_grad.add_(parameter.grad)
+        parameter.grad = None
+
+
+def whole_gradient(parameter: Tensor) -> Tensor | None:
+    """The one tensor that holds all of the gradient, after folding if need be."""
+    main_grad = getattr(parameter, "main_grad", None)
+    if main_grad is None:
+        return parameter.grad
+    _ddp.refuse_main_grad(parameter)
+    if parameter.grad is not None:
+        fold(parameter)
+    return main_grad
+
+
+def unique(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """In order, with a tied parameter once."""
+    return list({id(parameter): parameter for parameter in _checks.as_list(parameters)}.values())
+
+
+def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
+    """Gives each trainable parameter an fp32 `main_grad`, a view of the flat buffer returned.
+
+    From then on all of a parameter's gradient is accumulated there, and `.grad` stays None. A
+    gradient that it has already is carried over. The padding between views is zero, so the buffer
+    can be zeroed, reduced or measured as one tensor.
+    """
+    given = unique(parameters)
+    _checks.check_floating("parameters", [p for p in given if getattr(p, "requires_grad", True)])
+    trainable = [parameter for parameter in given if parameter.requires_grad]
+    for parameter in trainable:
+        _check_attachable(parameter, trainable[0].device)
+    sizes = [math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT for parameter in trainable]
+    device = (trainable or given)[0].device if given else None
+    flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+
+    start = 0
+    for parameter, size in zip(trainable, sizes, strict=True):
+        # Fused optimizers need a gradient laid out like its parameter: channels-last, say.
+        strides = torch.empty_like(parameter, device="meta").stride()
+        view = flat.as_strided(parameter.shape, strides, start)
+        start += size
+        old = main_grad_of(parameter)
+        for existing in (old, None if _grad_is_main_grad(parameter) else parameter.grad):
+            if existing is not None:
+                view.add_(existing.detach().to(view.device))
+        parameter.grad = None
+        parameter.main_grad = view  # type: ignore[attr-defined]
+        watch(parameter).folds = True
+    return flat
+
+
+def _check_attachable(parameter: Tensor, device: torch.device) -> None:
+    described = f"a parameter of shape {tuple(parameter.shape)}"
+    if type(parameter) not in _extension.PLAIN_TYPES or parameter.is_complex():
+        raise TypeError(
+            f"{described} is a {type(parameter).__name__} of {parameter.dtype}: a main_grad needs "
+            "an ordinary real tensor"
+        )
+    if not parameter.is_leaf:
+        raise ValueError(f"{described} is computed from other tensors: a main_grad needs a leaf")
+    if parameter.device != device:
+        raise ValueError(
+            f"{described} is on {parameter.device} and another on {device}: one buffer serves one "
+            "device, so attach each device's parameters separately"
+        )

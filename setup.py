@@ -1,0 +1,51 @@
+"""Compiles the extension ahead of time if a GPU build of torch is there to compile against.
+
+That is so under `pip install --no-build-isolation`. An isolated build has no torch and makes a pure
+wheel, which compiles at its first GPU call.
+"""
+
+import importlib
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from setuptools import Distribution, setup
+from setuptools.command.build_py import build_py
+
+
+def has_gpu_torch() -> bool:
+    try:
+        import torch
+    except ImportError:
+        return False
+    return bool(torch.version.cuda or torch.version.hip)
+
+
+def import_from_package(name: str) -> ModuleType:
+    """One module, without running the package's `__init__`."""
+    package = sys.modules.setdefault("fused_wgrad_setup", ModuleType("fused_wgrad_setup"))
+    package.__path__ = [str(Path(__file__).resolve().parent / "fused_wgrad")]
+    return importlib.import_module(f"fused_wgrad_setup.{name}")
+
+
+class BuildWithExtension(build_py):
+    def run(self) -> None:
+        prebuilt = Path(self.build_lib, "fused_wgrad", "_prebuilt")
+        shutil.rmtree(prebuilt.parent, ignore_errors=True)  # nothing from an earlier build
+        super().run()
+        if not has_gpu_torch():
+            return
+        architectures = import_from_package("_toolchain").target_architectures()
+        binary = import_from_package("_build").build(architectures)
+        if not self.editable_mode:  # a checkout finds it in the cache
+            prebuilt.mkdir()
+            shutil.copy(binary, prebuilt)
+
+
+class MaybeBinary(Distribution):
+    def has_ext_modules(self) -> bool:
+        return has_gpu_torch()
+
+
+setup(cmdclass={"build_py": BuildWithExtension}, distclass=MaybeBinary)
