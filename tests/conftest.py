@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from helpers import IS_HOPPER
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hopper") or item.get_closest_marker("huge"):
+            item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("hopper") and not IS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_exact(request):
+    torch.manual_seed(0)
+    torch.set_float32_matmul_precision("highest")  # TF32 off
+    if request.node.get_closest_marker("huge"):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+            pytest.skip("needs a GPU with 30 GB free")
+        request.addfinalizer(torch.cuda.empty_cache)
