@@ -1,0 +1,252 @@
+"""grouped_wgrad_accumulate and GroupedLinear against fp64."""
+
+import random
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+
+import fused_wgrad as fw
+
+from helpers import (
+    BF16,
+    ENGINES,
+    FP16,
+    FP32,
+    FP64,
+    SM90,
+    assert_guards_intact,
+    assert_matches,
+    assert_norm,
+    exact_norm,
+    kernels_launched,
+    laid_out,
+    no_host_sync,
+    operands,
+    product,
+    randn,
+    relative_error,
+)
+
+any_engine = pytest.mark.parametrize("engine", [*ENGINES, SM90])
+
+
+def products(input, grad_output, ends):
+    return torch.stack([product(input[a:b], grad_output[a:b]) for a, b in pairwise([0, *ends])])
+
+
+def problem(counts, out_features, in_features, device, dtype=BF16):
+    """Nine rows of NaN follow the last group."""
+    ends = list(accumulate(counts))
+    input, grad_output, _ = operands(ends[-1] + 9, out_features, in_features, device, dtype)
+    input[ends[-1] :] = grad_output[ends[-1] :] = torch.nan
+    return input, grad_output, randn(len(counts), out_features, in_features, device=device), ends
+
+
+def check(input, grad_output, main_grad, ends, offs, overwrite=False, with_norm=True, **options):
+    expected = products(input, grad_output, ends) + (
+        0 if overwrite else torch.stack(list(main_grad))
+    )
+    for gradient in main_grad if overwrite else ():
+        gradient.fill_(torch.nan)
+    sq_norm = torch.full((len(ends),), torch.nan, device=input.device) if with_norm else None
+    fw.grouped_wgrad_accumulate(
+        input, grad_output, main_grad, offs, overwrite=overwrite, sq_norm=sq_norm, **options
+    )
+    for gradient, exact in zip(main_grad, expected, strict=True):
+        assert_matches(gradient, exact)
+    if with_norm:
+        assert_norm(sq_norm, [exact_norm([gradient]) ** 2 for gradient in main_grad])
+
+
+@any_engine
+@pytest.mark.parametrize("seed", range(16))
+def test_random_routing(engine, seed):
+    device, backend = engine
+    draw = random.Random(seed)
+    most = 600 if device == "cuda" else 40
+    counts = [
+        draw.choice([0, 1, draw.randint(0, 70), draw.randint(0, most)])
+        for _ in range(draw.randint(1, 20))
+    ]
+    if seed % 4 == 0:  # long enough to be split
+        counts[draw.randrange(len(counts))] = 8 * most + seed
+        counts[draw.randrange(len(counts))] = 5 * most + seed
+    features = [8 * draw.randint(1, most // 8) for _ in range(2)]
+    input, grad_output, main_grad, ends = problem(
+        counts, *features, device, draw.choice([BF16, FP16])
+    )
+    if seed % 2:
+        main_grad = [laid_out(gradient, "row_strided", 4) for gradient in main_grad]
+        draw.shuffle(main_grad)
+    offs = torch.tensor(
+        ends, dtype=draw.choice([torch.int32, torch.int64]), device=draw.choice(["cpu", device])
+    )
+    check(input, grad_output, main_grad, ends, offs, seed % 3 == 0, seed % 5 != 0, backend=backend)
+    for gradient in main_grad if seed % 2 else ():
+        assert_guards_intact(gradient)
+
+
+@any_engine
+@pytest.mark.parametrize("counts", [[0, 0, 0], [3] * 1024], ids=["empty", "many"])
+def test_extreme_routing(engine, counts):
+    device, backend = engine
+    input, grad_output, main_grad, ends = problem(counts, 8, 8, device)
+    offs = torch.tensor(ends, device=device)
+    check(input, grad_output, main_grad, ends, offs, backend=backend)
+    check(input[: ends[-1]], grad_output[: ends[-1]], main_grad, ends, offs, True, backend=backend)
+
+
+@any_engine
+def test_a_nan_stays_in_its_own_group(engine):
+    device, backend = engine
+    input, grad_output, main_grad, ends = problem([5, 3, 70], 16, 8, device)
+    input[5:8] = grad_output[5:8] = torch.nan
+    fw.grouped_wgrad_accumulate(input, grad_output, main_grad, ends, backend=backend)
+    assert main_grad.isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_odd_sizes_and_a_strided_sq_norm(device, dtype):
+    input, grad_output, main_grad, ends = problem([5, 0, 33], 13, 7, device, dtype)
+    check(input, grad_output, main_grad, ends, torch.tensor(ends, device=device))
+    sq_norm = torch.zeros(3, 2, device=device)
+    fw.grouped_wgrad_accumulate(input, grad_output, main_grad, ends, sq_norm=sq_norm[:, 0])
+    assert_norm(sq_norm[:, 0], main_grad.double().square().sum((1, 2)))
+    assert not sq_norm[:, 1].any()
+
+
+@pytest.mark.parametrize(
+    ("message", "change"),
+    [
+        ("offs\\[1\\] is 2", lambda g: {"offs": [4, 2]}),
+        ("offs\\[0\\] is -1", lambda g: {"offs": [-1, 2]}),
+        ("offs\\[1\\] is 99", lambda g: {"offs": [4, 99]}),
+        ("main_grad has shape", lambda g: {"offs": [1, 2, 3]}),
+        ("main_grad has 1 items", lambda g: {"main_grad": [g[0]]}),
+        ("main_grad\\[1\\] has shape", lambda g: {"main_grad": [g[0], g[1].T]}),
+        ("main_grad\\[0\\] overlaps main_grad\\[1\\]", lambda g: {"main_grad": [g[0], g[0]]}),
+        ("sq_norm has shape", lambda g: {"sq_norm": g.new_zeros(1)}),
+    ],
+)
+def test_wrong_argument_raises_before_writing(device, message, change):
+    input, grad_output, main_grad, ends = problem([4, 4], 16, 8, device)
+    before = main_grad.clone()
+    with pytest.raises(ValueError, match=message):
+        fw.grouped_wgrad_accumulate(
+            input, grad_output, **{"main_grad": main_grad, "offs": ends} | change(main_grad)
+        )
+    assert torch.equal(main_grad, before)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("engine", [ENGINES[3], SM90])
+def test_bad_device_offsets_are_clamped(engine):
+    device, backend = engine
+    input, grad_output, _ = operands(2300, 72, 136, device)
+    offs = torch.tensor([-5, 2101, 7, 2200, 2**40, 3], device=device)
+    ends = [0, 2101, 2101, 2200, 2300, 2300]
+    check(input, grad_output, randn(6, 72, 136, device=device), ends, offs, backend=backend)
+
+
+@pytest.mark.hopper
+def test_one_gemm_whose_graph_follows_new_routing_with_the_same_bits():
+    input, grad_output, _ = operands(6000, 520, 264, "cuda")
+    main_grad, sq_norm = torch.zeros(4, 520, 264, device="cuda"), torch.zeros(4, device="cuda")
+    offs = torch.zeros(4, dtype=torch.int32, device="cuda")
+
+    def run():
+        fw.grouped_wgrad_accumulate(
+            input, grad_output, main_grad, offs, overwrite=True, sq_norm=sq_norm
+        )
+
+    assert sum("wgrad_gemm" in name for name in kernels_launched(run)) == 1
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    for ends in ([1500, 3000, 4500, 6000], [0, 5903, 5903, 5999]):
+        offs.copy_(torch.tensor(ends))
+        graph.replay()
+        assert_matches(main_grad, products(input, grad_output, ends))
+        first = main_grad.clone(), sq_norm.clone()
+        for _ in range(100):
+            graph.replay()
+            assert torch.equal(main_grad, first[0])
+            assert torch.equal(sq_norm, first[1])
+
+
+@pytest.mark.gpu
+def test_reading_device_offsets_raises_under_capture():
+    input, grad_output, main_grad, ends = problem([4, 4], 16, 8, "cuda")
+    offs = torch.tensor(ends, device="cuda")
+    fw.grouped_wgrad_accumulate(input, grad_output, main_grad, offs, backend="blaslt")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="capture"):
+        fw.grouped_wgrad_accumulate(input, grad_output, main_grad.zero_(), offs, backend="blaslt")
+
+
+@pytest.mark.parametrize("mode", ["main_grad", "autocast", "hook", "fp32"])
+def test_layer_matches_fp64(device, mode):
+    layer = fw.GroupedLinear(4, 72, 40, device, BF16 if mode == "main_grad" else FP32)
+    if mode == "main_grad":
+        fw.attach_main_grads(layer.parameters())
+    if mode == "hook":
+        layer.weight.register_hook(lambda gradient: gradient)
+    input, grad_output, _, ends = problem(
+        [13, 0, 130, 1], 40, 72, device, FP32 if mode == "fp32" else BF16
+    )
+    input.requires_grad_()
+    for _ in range(2):
+        input.grad = None
+        with fw.track_norm(layer.parameters()) as norm:
+            with torch.autocast(device, BF16, enabled=mode in ("autocast", "hook")):
+                output = layer(input, torch.tensor(ends, dtype=torch.int32, device=device))
+            output.backward(grad_output)
+
+    gradient = layer.weight.main_grad if mode == "main_grad" else layer.weight.grad
+    assert_matches(gradient, 2 * products(input.detach(), grad_output, ends))
+    assert_norm(norm.total, exact_norm([gradient]))
+    for result, rows, matrices in (
+        (output, input, layer.weight.mT),
+        (input.grad, grad_output, layer.weight),
+    ):
+        ranges = zip(pairwise([0, *ends]), matrices.detach().double(), strict=True)
+        expected = torch.cat([rows[a:b].detach().double() @ matrix for (a, b), matrix in ranges])
+        assert (
+            relative_error(result[: ends[-1]].detach(), expected) < torch.finfo(input.dtype).eps * 3
+        )
+        assert not result[ends[-1] :].any()
+
+
+def test_layer_has_first_and_second_derivatives(device):
+    layer, offs = fw.GroupedLinear(3, 4, 2, device, FP64), torch.tensor([2, 2, 5], device=device)
+
+    def run(input, weight):
+        return torch.func.functional_call(layer, {"weight": weight}, (input, offs))
+
+    arguments = randn(6, 4, dtype=FP64, device=device).requires_grad_(), layer.weight
+    assert torch.autograd.gradcheck(run, arguments)
+    assert torch.autograd.gradgradcheck(run, arguments)
+    assert layer.weight.grad is None
+    expected = torch.autograd.grad(run(*arguments).sum(), layer.weight)[0]
+    torch.testing.assert_close(
+        torch.func.grad(lambda w: run(arguments[0], w).sum())(layer.weight), expected
+    )
+
+
+def test_layer_in_a_compiled_model_and_frozen(device):
+    layer, offs = fw.GroupedLinear(2, 8, 8, device), torch.tensor([2, 5], device=device)
+    input = randn(5, 8, device=device).requires_grad_()
+    torch.compile(layer, backend="aot_eager")(input, offs).sum().backward()
+    assert_matches(layer.weight.grad, products(input.detach(), torch.ones_like(input), [2, 5]))
+    output = layer.requires_grad_(False)(input, offs)
+    assert output.grad_fn.saved_tensors[0] is None
+
+
+@pytest.mark.hopper
+def test_layer_trains_without_a_host_sync():
+    layer = fw.GroupedLinear(3, 64, 128, "cuda", BF16)
+    fw.attach_main_grads(layer.parameters())
+    input, offs = randn(50, 64, dtype=BF16, device="cuda"), torch.tensor([7, 7, 50], device="cuda")
+    with no_host_sync(), fw.track_norm(layer.parameters()) as norm:
+        layer(input.requires_grad_(), offs).sum().backward()
+    assert_norm(norm.total, exact_norm([layer.weight.main_grad]))
