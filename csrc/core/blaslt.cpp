@@ -1,9 +1,9 @@
 #include "blaslt.h"
 
 #include <atomic>
-#include <cstring>
 
 #include "lru_cache.h"
+#include "lt_handle.h"
 #include "lt_matmul.h"
 #include "tuning.h"
 
@@ -25,14 +25,14 @@ auto& winners = *new LruCache<ProblemKey, LtAlgorithm>(kMostPlans);
 std::atomic<bool> no_algorithm{false};
 
 Plan plan_for(const WgradProblem& problem, const Context& context) {
-  if (no_algorithm) return {};
+  if (no_algorithm || lt_handle(context) == nullptr) return {};
   const ProblemKey key = exact_key(problem, context.device);
   if (const auto known = plans.find(key)) return *known;
 
   const RelaxedCapture relaxed;
   Plan plan;
   plan.matmul = std::make_shared<LtMatmul>(problem, context);
-  const std::vector<LtAlgorithm> best = plan.matmul->candidates(problem, 1);
+  const std::vector<LtAlgorithm> best = plan.matmul->candidates(problem, 1, context);
   if (!best.empty()) {
     plan.algorithm = best.front();
     plan.awaits_tuning = wants_tuning(problem);
@@ -43,23 +43,24 @@ Plan plan_for(const WgradProblem& problem, const Context& context) {
 
 LtAlgorithm tuned_algorithm(const Plan& plan, const WgradProblem& problem, const Context& context) {
   const RelaxedCapture relaxed;
-  const std::vector<LtAlgorithm> candidates = plan.matmul->candidates(problem, kMostCandidates);
+  const std::vector<LtAlgorithm> candidates =
+      plan.matmul->candidates(problem, kMostCandidates, context);
   if (candidates.empty()) return *plan.algorithm;
 
   const ProblemKey key = tuning_key(problem, context.device);
   if (const auto winner = winners.find(key)) {
     // It won at another token count, so it is known to be valid only if it is offered again.
     for (const LtAlgorithm& candidate : candidates) {
-      if (std::memcmp(&candidate.algo, &winner->algo, sizeof(candidate.algo)) == 0)
-        return candidate;
+      if (is_same_kernel(candidate, *winner)) return candidate;
     }
     return *plan.algorithm;
   }
+  std::vector<bool> refused(candidates.size());
   const auto run = [&](int index, const WgradProblem& trial) {
-    plan.matmul->run(trial, candidates[index], context);
+    if (!plan.matmul->run(trial, candidates[index], context)) refused[index] = true;
   };
-  const LtAlgorithm& fastest =
-      candidates[fastest_candidate(problem, candidates.size(), run, context)];
+  const int index = fastest_candidate(problem, candidates.size(), run, context);
+  const LtAlgorithm& fastest = refused[index] ? *plan.algorithm : candidates[index];
   winners.put(key, fastest);
   return fastest;
 }
@@ -78,8 +79,9 @@ bool run(const WgradProblem& problem, const Context& context) {
     plan.awaits_tuning = false;
     plans.put(exact_key(problem, context.device), plan);
   }
-  plan.matmul->run(problem, *plan.algorithm, context);
-  return true;
+  if (plan.matmul->run(problem, *plan.algorithm, context)) return true;
+  plans.put(exact_key(problem, context.device), {});
+  return false;
 }
 
 size_t plan_count() { return plans.size(); }

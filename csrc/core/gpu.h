@@ -47,8 +47,18 @@ namespace fused_wgrad::gpu {
 
 using Stream = GPU(Stream_t);
 
+// FUSED_WGRAD_ROCM_RULES makes a CUDA build keep to ROCm's limits, to test the code that they need.
+#if defined(FUSED_WGRAD_ROCM) || defined(FUSED_WGRAD_ROCM_RULES)
+#define FUSED_WGRAD_SMALL_TABLES 1
+constexpr bool kLtHeedsAlignment = false;  // hipBLASLt's heuristic cannot be told of addresses
+constexpr bool kLtStreamsShareHandle = false;
+#else
+constexpr bool kLtHeedsAlignment = true;
+constexpr bool kLtStreamsShareHandle = true;
+#endif
+
 // The most that a kernel's parameters may hold.
-#if defined(FUSED_WGRAD_ROCM) || defined(FUSED_WGRAD_SMALL_TABLES) || CUDART_VERSION < 12010
+#if defined(FUSED_WGRAD_SMALL_TABLES) || CUDART_VERSION < 12010
 constexpr size_t kMaxParameterBytes = 4096;
 #else
 constexpr size_t kMaxParameterBytes = 32764;

@@ -3,25 +3,15 @@
 #include "lt_matmul.h"
 
 #include <algorithm>
-#include <map>
-#include <mutex>
+#include <cstring>
 
+#include "lt_handle.h"
 #include "tuning.h"
 
 namespace fused_wgrad {
 namespace {
 
 constexpr uint64_t kMostWorkspaceBytes = uint64_t{32} << 20;
-
-// Handles are never destroyed: at exit, the runtime may be gone before them.
-LT(Handle_t) handle_for(int device) {
-  static std::mutex mutex;
-  static std::map<int, LT(Handle_t)> handles;
-  const std::lock_guard lock(mutex);
-  LT(Handle_t) & handle = handles[device];
-  if (handle == nullptr) GPU_CHECK(LT(Create)(&handle));
-  return handle;
-}
 
 auto library_type(DType dtype) {
   if (dtype == DType::kFloat32) return GPU_TYPE(32F);
@@ -40,6 +30,15 @@ void set(LT(MatmulPreference_t) preference, LT(MatmulPreferenceAttributes_t) nam
 
 }  // namespace
 
+bool is_same_kernel(const LtAlgorithm& a, const LtAlgorithm& b) {
+#ifdef FUSED_WGRAD_ROCM
+  constexpr size_t kBytes = sizeof(int32_t);  // the kernel's index; what follows has padding
+#else
+  constexpr size_t kBytes = sizeof(a.algo.data);
+#endif
+  return std::memcmp(a.algo.data, b.algo.data, kBytes) == 0;
+}
+
 LtMatmul::Owned<LT(MatrixLayout_t)> LtMatmul::describe(const Matrix& matrix) {
   const Matrix stored = matrix.is_row_major() ? matrix : matrix.transposed();
   LT(MatrixLayout_t) layout;
@@ -48,9 +47,8 @@ LtMatmul::Owned<LT(MatrixLayout_t)> LtMatmul::describe(const Matrix& matrix) {
   return {layout, LT(MatrixLayoutDestroy)};
 }
 
-LtMatmul::LtMatmul(const WgradProblem& problem, const Context& context)
-    : handle_(handle_for(context.device)),
-      input_(describe(problem.input)),
+LtMatmul::LtMatmul(const WgradProblem& problem, [[maybe_unused]] const Context& context)
+    : input_(describe(problem.input)),
       grad_output_(describe(problem.grad_output)),
       main_grad_(describe(problem.main_grad)) {
   const bool tf32 = problem.allow_tf32 && problem.input.dtype == DType::kFloat32;
@@ -73,7 +71,7 @@ LtMatmul::LtMatmul(const WgradProblem& problem, const Context& context)
 }
 
 std::vector<LtAlgorithm> LtMatmul::candidates([[maybe_unused]] const WgradProblem& problem,
-                                              int most) const {
+                                              int most, const Context& context) const {
   LT(MatmulPreference_t) preference;
   GPU_CHECK(LT(MatmulPreferenceCreate)(&preference));
   const Owned<LT(MatmulPreference_t)> owner(preference, LT(MatmulPreferenceDestroy));
@@ -95,8 +93,9 @@ std::vector<LtAlgorithm> LtMatmul::candidates([[maybe_unused]] const WgradProble
 
   std::vector<LtAlgorithm> algorithms(most);
   int found = 0;
+  const std::lock_guard lock(mutex_);
   const auto status = LT(MatmulAlgoGetHeuristic)(
-      handle_, operation_.get(), input_.get(), grad_output_.get(), main_grad_.get(),
+      lt_handle(context), operation_.get(), input_.get(), grad_output_.get(), main_grad_.get(),
       main_grad_.get(), preference, most, algorithms.data(), &found);
   algorithms.resize(status == BLAS_CONST(STATUS_SUCCESS) ? found : 0);
   const auto is_unusable = [](const LtAlgorithm& algorithm) {
@@ -107,16 +106,22 @@ std::vector<LtAlgorithm> LtMatmul::candidates([[maybe_unused]] const WgradProble
   return algorithms;
 }
 
-void LtMatmul::run(const WgradProblem& problem, const LtAlgorithm& algorithm,
+bool LtMatmul::run(const WgradProblem& problem, const LtAlgorithm& algorithm,
                    const Context& context) const {
   const float alpha = 1.0f, beta = problem.overwrite ? 0.0f : 1.0f;
   const Scratch workspace =
       algorithm.workspaceSize > 0 ? context.allocate(algorithm.workspaceSize) : nullptr;
   void* output = problem.main_grad.data;
-  GPU_CHECK(LT(Matmul)(handle_, operation_.get(), &alpha, problem.input.data, input_.get(),
-                       problem.grad_output.data, grad_output_.get(), &beta, output,
-                       main_grad_.get(), output, main_grad_.get(), &algorithm.algo, workspace.get(),
-                       algorithm.workspaceSize, context.stream));
+  const std::lock_guard lock(mutex_);
+  const auto status = LT(Matmul)(
+      lt_handle(context), operation_.get(), &alpha, problem.input.data, input_.get(),
+      problem.grad_output.data, grad_output_.get(), &beta, output, main_grad_.get(), output,
+      main_grad_.get(), &algorithm.algo, workspace.get(), algorithm.workspaceSize, context.stream);
+  if (status == BLAS_CONST(STATUS_NOT_SUPPORTED) || status == BLAS_CONST(STATUS_ARCH_MISMATCH)) {
+    return false;
+  }
+  gpu::check(status, "the Lt library's matmul");
+  return true;
 }
 
 }  // namespace fused_wgrad
