@@ -100,7 +100,8 @@ struct Staged {
 
   explicit Staged(const WgradProblem& problem) {
     const bool uses_tensor_cores = problem.input.dtype != DType::kFloat32 || problem.allow_tf32;
-    const bool align = uses_tensor_cores && problem.flops() >= kLeastFlopsToAlign;
+    const bool align =
+        !gpu::kLtHeedsAlignment || (uses_tensor_cores && problem.flops() >= kLeastFlopsToAlign);
     const auto fits = [&](const Matrix& m) {
       return align ? m.has_aligned_rows() : m.is_row_major();
     };
