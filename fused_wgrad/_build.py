@@ -18,7 +18,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from ._toolchain import BuildError, Cuda, find_toolchain, host_compiler, runs_on
+from ._host import BuildError, host_compiler
+from ._toolchain import Toolchain, find_toolchain, runs_on
 
 PACKAGE = Path(__file__).resolve().parent
 PREBUILT = PACKAGE / "_prebuilt"
@@ -55,7 +56,8 @@ def fingerprint() -> str:
         repr((versions, sysconfig.get_config_var("SOABI"), _user_flags())).encode()
     )
     code = (path for path in CSRC.rglob("*") if path.suffix in (".cpp", ".cu", ".h", ".cuh"))
-    for path in [*sorted(code), PACKAGE / "_build.py", PACKAGE / "_toolchain.py"]:
+    recipe = (PACKAGE / name for name in ("_build.py", "_cuda.py", "_rocm.py"))
+    for path in [*sorted(code), *recipe]:
         digest.update(path.name.encode() + path.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -94,7 +96,7 @@ def build(architectures: Sequence[str], folder: Path | None = None) -> Path:
     return binary
 
 
-def _compile_and_publish(toolchain: Cuda, architectures: Sequence[str], binary: Path) -> None:
+def _compile_and_publish(toolchain: Toolchain, architectures: Sequence[str], binary: Path) -> None:
     print(
         f"fused_wgrad: compiling for {', '.join(architectures)} and torch {torch.__version__}, "
         f"once; this takes about a minute ({binary.parent})",
@@ -108,7 +110,7 @@ def _compile_and_publish(toolchain: Cuda, architectures: Sequence[str], binary: 
         compile_in(Path(work), toolchain, architectures).replace(binary)
 
 
-def compile_in(work: Path, toolchain: Cuda, architectures: Sequence[str]) -> Path:
+def compile_in(work: Path, toolchain: Toolchain, architectures: Sequence[str]) -> Path:
     (work / "build.ninja").write_text(_ninja_file(toolchain, architectures))
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     result = subprocess.run([_ninja(), "-j", jobs], cwd=work, capture_output=True, text=True)
@@ -125,7 +127,7 @@ def _ninja() -> str:
     return found
 
 
-def _ninja_file(toolchain: Cuda, architectures: Sequence[str]) -> str:
+def _ninja_file(toolchain: Toolchain, architectures: Sequence[str]) -> str:
     lines = ["rule run", "  command = $line", "  description = $out"]
 
     def add_step(output: str, needs: Sequence[str], command: Sequence[str]) -> None:

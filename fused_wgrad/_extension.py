@@ -11,7 +11,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from . import _build
-from ._toolchain import BuildError, visible_architectures
+from ._host import BuildError
+from ._toolchain import first_use_architectures, visible_architectures
 
 BACKENDS = ("auto", "blaslt", "sm90", "reference")  # in the order of the core's enum
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -66,8 +67,8 @@ def load() -> ModuleType:
     with _lock:
         if _module is None and _failure is None:
             try:
-                needed = visible_architectures()
-                _module = import_binary(_build.find_binary(needed) or _build.build(needed))
+                built = _build.find_binary(visible_architectures())
+                _module = import_binary(built or _build.build(first_use_architectures()))
             except (BuildError, ImportError) as error:
                 _failure = str(error)
         if _module is None:

@@ -5,7 +5,9 @@ import platform
 import torch
 
 from . import __version__, _build, _extension
-from ._toolchain import HOPPER, BuildError, find_toolchain, visible_architectures
+from ._cuda import HOPPER
+from ._host import BuildError
+from ._toolchain import find_toolchain, visible_architectures
 
 
 def report() -> str:
