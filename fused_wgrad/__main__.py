@@ -3,8 +3,11 @@
 import argparse
 import sys
 
-from . import _build, _extension, _info
-from ._toolchain import BuildError, find_toolchain, target_architectures
+import torch
+
+from . import _build, _extension, _info, _self_test
+from ._host import BuildError
+from ._toolchain import find_toolchain, target_architectures
 
 
 def _show_info(_: argparse.Namespace) -> None:
@@ -21,6 +24,19 @@ def _build_ahead(_: argparse.Namespace) -> None:
     print(binary)
 
 
+def _check(_: argparse.Namespace) -> None:
+    print(_info.report(), end="\n\n", flush=True)
+    if not torch.cuda.is_available():
+        sys.exit("fused_wgrad: torch sees no GPU, so there are no kernels to check")
+    if _extension.default_backend() == "reference":
+        sys.exit("fused_wgrad: FUSED_WGRAD_BACKEND=reference turns off the kernels to be checked")
+    try:
+        _extension.load()
+    except RuntimeError as error:
+        sys.exit(str(error))
+    sys.exit(0 if _self_test.run("cuda") else 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fused_wgrad")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -30,6 +46,8 @@ def main() -> None:
         "build", help="compile the extension now, not at the first GPU call"
     )
     build.set_defaults(run=_build_ahead)
+    check = commands.add_parser("check", help="run every kernel on this GPU, against fp64")
+    check.set_defaults(run=_check)
     arguments = parser.parse_args()
     arguments.run(arguments)
 
