@@ -13,6 +13,8 @@ from types import ModuleType
 from setuptools import Distribution, setup
 from setuptools.command.build_py import build_py
 
+ROOT = Path(__file__).resolve().parent
+
 
 def has_gpu_torch() -> bool:
     try:
@@ -25,22 +27,30 @@ def has_gpu_torch() -> bool:
 def import_from_package(name: str) -> ModuleType:
     """One module, without running the package's `__init__`."""
     package = sys.modules.setdefault("fused_wgrad_setup", ModuleType("fused_wgrad_setup"))
-    package.__path__ = [str(Path(__file__).resolve().parent / "fused_wgrad")]
+    package.__path__ = [str(ROOT / "fused_wgrad")]
     return importlib.import_module(f"fused_wgrad_setup.{name}")
+
+
+def compile_extension() -> Path:
+    build = import_from_package("_build")
+    try:
+        return build.build(import_from_package("_toolchain").target_architectures())
+    except build.BuildError as error:
+        sys.exit(f"fused_wgrad: {error}")
 
 
 class BuildWithExtension(build_py):
     def run(self) -> None:
-        prebuilt = Path(self.build_lib, "fused_wgrad", "_prebuilt")
-        shutil.rmtree(prebuilt.parent, ignore_errors=True)  # nothing from an earlier build
+        package = Path(self.build_lib, "fused_wgrad")
+        shutil.rmtree(package, ignore_errors=True)  # nothing from an earlier build
         super().run()
-        if not has_gpu_torch():
+        binary = compile_extension() if has_gpu_torch() else None
+        if self.editable_mode:  # a checkout has the sources, and finds the binary in the cache
             return
-        architectures = import_from_package("_toolchain").target_architectures()
-        binary = import_from_package("_build").build(architectures)
-        if not self.editable_mode:  # a checkout finds it in the cache
-            prebuilt.mkdir()
-            shutil.copy(binary, prebuilt)
+        shutil.copytree(ROOT / "csrc", package / "csrc")
+        if binary is not None:
+            (package / "_prebuilt").mkdir()
+            shutil.copy(binary, package / "_prebuilt")
 
 
 class MaybeBinary(Distribution):
