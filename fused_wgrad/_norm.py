@@ -110,13 +110,10 @@ def _indices_by_kind(tensors: Sequence[Tensor]) -> Iterable[list[int]]:
 
 def _is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill a range of memory, in any order."""
-    if tensor.is_sparse or tensor.is_neg():
-        return False
-    if tensor.is_contiguous():
-        return True
-    return tensor.permute(
-        sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    ).is_contiguous()
+    return (
+        not (tensor.is_sparse or tensor.is_neg())
+        and _reference.in_memory_order(tensor).is_contiguous()
+    )
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -136,19 +133,7 @@ def _norms_by_kind(tensors: list[Tensor], order: float, inv_scale: InvScale) -> 
             found = _run_kernel([_dense(t) for t in alike], _KIND_OF_ORDER[order], True, inv_scale)
         each = found[1] if found else None
         results.append(each if each is not None else _reference.norms(alike, order, inv_scale))
-    return in_order(groups, results, tensors[0].device)
-
-
-def in_order(
-    groups: Sequence[list[int]], results: Sequence[Tensor], device: torch.device
-) -> Tensor:
-    """One vector, from a vector of results for each group of indices."""
-    if len(results) == 1:
-        return results[0].to(device)
-    by_index: dict[int, Tensor] = {}
-    for indices, of_group in zip(groups, results, strict=True):
-        by_index.update(zip(indices, of_group.to(device).unbind(), strict=True))
-    return torch.stack([by_index[index] for index in range(len(by_index))])
+    return _reference.in_order(groups, results, tensors[0].device)
 
 
 def sum_of_squares(tensor: Tensor, backend: str) -> Tensor:
@@ -156,7 +141,7 @@ def sum_of_squares(tensor: Tensor, backend: str) -> Tensor:
         found = _run_kernel([_dense(tensor)], _SUM_OF_SQUARES)
         if found is not None:
             return found[0]
-    return _reference.norm(tensor, 2, None).square()
+    return _reference.norms([tensor], 2, None)[0].square()
 
 
 def clip_(tensors: list[Tensor], total: Tensor, max_norm: float) -> None:

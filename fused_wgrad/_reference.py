@@ -1,16 +1,19 @@
 """Every kernel in plain PyTorch, for any device. Nothing here waits for the device."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 InvScale = Tensor | float | None
 
 # Torch's CPU norm adds in one long chain, which drifts on large tensors. Short rows do not.
 _ROW = 512
+_SMALL = 16 * _ROW
 # A widened copy of this many elements stays in the CPU's cache.
 _BLOCK = 512 * _ROW
 
@@ -54,53 +57,75 @@ def _widened(tensor: Tensor, inv_scale: InvScale) -> Tensor:
     return wide if inv_scale is None else wide * inv_scale
 
 
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    return tensor.reshape(-1)
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Contiguous, if the elements fill a range of memory."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
-def _row_norms(flat: Tensor, order: float, inv_scale: InvScale) -> Iterator[Tensor]:
-    whole = flat.numel() // _ROW * _ROW
-    needs_copy = flat.element_size() < 4 or inv_scale is not None
-    rows = (flat if whole == flat.numel() else flat[:whole]).view(-1, _ROW)
-    for block in rows.split(_BLOCK // _ROW) if needs_copy and flat.is_cpu else [rows]:
-        yield torch.linalg.vector_norm(_widened(block, inv_scale), order, dim=1)
-    if whole < flat.numel():
-        yield torch.linalg.vector_norm(_widened(flat[whole:], inv_scale), order).reshape(1)
+def _row_norms(tensor: Tensor, order: float, inv_scale: InvScale) -> Tensor:
+    """A short vector that has the same norm as a large tensor."""
+    tensor = in_memory_order(tensor)
+    rest = tensor.numel() % _ROW
+    if rest:
+        whole, tail = tensor.reshape(-1).split([tensor.numel() - rest, rest])
+        return torch.cat([_row_norms(whole, order, inv_scale), _widened(tail, inv_scale).abs()])
+    rows = tensor.reshape(-1, _ROW)
+    if inv_scale is None and rows.element_size() >= 4:
+        return vector_norm(rows, order, 1)
+    if rows.numel() <= _BLOCK or not rows.is_cpu:
+        return vector_norm(_widened(rows, inv_scale), order, 1)
+    return torch.cat([_row_norms(part, order, inv_scale) for part in rows.split(_BLOCK // _ROW)])
 
 
-def combine(norms: Tensor, order: float) -> Tensor:
-    """The norm of tensors that have these norms."""
-    if norms.numel() == 0:
-        return norms.new_zeros(())
-    if order == 2:
-        return norms.square().sum().sqrt()  # sum adds pairwise
-    return torch.linalg.vector_norm(norms, order)
+def combine(values: Tensor, order: float) -> Tensor:
+    """The norm along the last dimension."""
+    if values.shape[-1] == 0:
+        return values.real.new_zeros(values.shape[:-1])
+    if order == 2 and not values.is_complex():
+        return values.square().sum(-1).sqrt()  # sum adds pairwise
+    return vector_norm(values, order, -1)
 
 
-def norm(tensor: Tensor, order: float, inv_scale: InvScale) -> Tensor:
-    if tensor.is_sparse:
-        tensor = tensor.coalesce().values()
-    if tensor.numel() == 0:
-        return tensor.new_zeros((), dtype=torch.float32)
-    if tensor.numel() <= _ROW or order == 0:
-        return torch.linalg.vector_norm(_widened(tensor, inv_scale), order).float()
-    rows = list(_row_norms(_in_memory_order(tensor), order, inv_scale))
-    return combine(rows[0] if len(rows) == 1 else torch.cat(rows), order).float()
+def _norms_of_one_shape(tensors: list[Tensor], order: float, inv_scale: InvScale) -> Tensor:
+    size = tensors[0].numel()
+    if size > _SMALL and order != 0:
+        return combine(torch.stack([_row_norms(t, order, inv_scale) for t in tensors]), order)
+    # A call for each small tensor would cost more than copying them side by side.
+    count = max(_BLOCK // max(size, 1), 1)
+    stacks = (torch.stack(tensors[i : i + count]) for i in range(0, len(tensors), count))
+    rows = (_widened(stack.reshape(len(stack), size), inv_scale) for stack in stacks)
+    return torch.cat([combine(block, order) for block in rows])
 
 
 def norms(tensors: Sequence[Tensor], order: float, inv_scale: InvScale) -> Tensor:
-    """The fp32 norm of each of these tensors, which share a device and a dtype."""
-    results: dict[int, Tensor] = {}
-    if inv_scale is None and tensors[0].dtype in (torch.float32, torch.float16, torch.bfloat16):
-        small = [i for i, t in enumerate(tensors) if 0 < t.numel() <= _ROW and not t.is_sparse]
-        if small:
-            found = torch._foreach_norm([tensors[i] for i in small], order, dtype=torch.float32)
-            results = dict(zip(small, found, strict=True))
-    return torch.stack(
-        [results[i] if i in results else norm(t, order, inv_scale) for i, t in enumerate(tensors)]
-    )
+    """The fp32 norm of each of these tensors, which share a device, a dtype and a layout."""
+    if tensors[0].is_sparse:
+        tensors = [tensor.coalesce().values() for tensor in tensors]
+    by_shape = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        by_shape[tensor.shape].append(index)
+    groups = list(by_shape.values())
+    results = [
+        _norms_of_one_shape([tensors[i] for i in group], order, inv_scale) for group in groups
+    ]
+    return in_order(groups, results, tensors[0].device).float()
+
+
+def in_order(
+    groups: Sequence[list[int]], results: Sequence[Tensor], device: torch.device
+) -> Tensor:
+    """One vector, from a vector of results for each group of indices."""
+    if len(results) == 1:
+        return results[0].to(device)
+    joined = torch.cat([result.to(device) for result in results])
+    indices = list(chain.from_iterable(groups))
+    places = sorted(range(len(indices)), key=indices.__getitem__)
+    if joined.is_cpu:
+        return joined[places]
+    parts = joined.unbind()  # sending the places to the device would wait for it
+    return torch.stack([parts[place] for place in places])
 
 
 def clamped(offsets: Tensor, limit: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _norm
+from . import _norm, _reference
 from ._reference import InvScale
 
 Groups = tuple["dist.ProcessGroup", ...]
@@ -67,7 +67,7 @@ def whole_norms(
         for group in groups:
             each = _norm.across_ranks(each, order, group)
         results.append(each)
-    return _norm.in_order(list(indices_by_groups.values()), results, shards[0].device)
+    return _reference.in_order(list(indices_by_groups.values()), results, shards[0].device)
 
 
 def device_for(group: "dist.ProcessGroup | None") -> torch.device | None:
