@@ -39,16 +39,13 @@ class Epilogue {
     current_ = {
         {uniform(corner.column), uniform(corner.row) + warp_ * kStripRows, uniform(corner.slab)},
         uniform(assignment.tile)};
-    credit_ = 0;
   }
 
   // Called after each of a tile's `steps` steps. The last chore comes early, so that its fetch
   // lands.
-  __device__ void do_chores(int steps) {
-    for (credit_ += kChores + parameters_.slack; credit_ >= steps && chore_ < kChores;
-         credit_ -= steps) {
-      do_next_chore();
-    }
+  __device__ void do_chores(int step, int steps) {
+    const int turns = kChores + parameters_.slack;
+    while (chore_ < kChores && (chore_ + 1) * steps <= (step + 1) * turns) do_next_chore();
   }
 
   __device__ void end_tile(float (&sums)[Tile::kSlices * kSliceValues]) {
@@ -192,9 +189,8 @@ class Epilogue {
 
   Strip current_, parked_;
   float parked_values_[(kParked ? kParked : 1) * kSliceValues];
-  float squares_;              // of the parked strip's slices that have left
-  int chore_ = kParkedChores;  // nothing is parked before the first tile
-  int credit_;
+  float squares_;                // of the parked strip's slices that have left
+  int chore_ = kParkedChores;    // nothing is parked before the first tile
   uint32_t fetch_parities_ = 0;  // a bit for each buffer
 };
 

@@ -10,6 +10,9 @@
 // are read as they lie, a row for each token: the tensor cores transpose them.
 #pragma once
 
+#include <type_traits>
+
+#include "bias_sums.cuh"
 #include "epilogue.cuh"
 #include "layout.cuh"
 
@@ -34,9 +37,9 @@ __device__ Assignment assignment_for(const Unit& unit, const Schedule& schedule,
     const int turns = schedule.column_tiles, turn = unit.corner.column / Tile::kColumns;
     const int steps_before = unit.tokens.begin / Tile::kStepTokens;
     assignment.first_bias_step = (turn + turns - steps_before % turns) % turns;
-    assignment.bias_offset =
-        (turn * schedule.parts + unit.part) * schedule.row_tiles * kTileRows + row;
-    assignment.bias_slots = is_split ? 1 : schedule.parts;
+    const int slot = turn * schedule.parts + unit.part;
+    assignment.bias_place = {slot * schedule.row_tiles * kTileRows + row,
+                             is_split ? 1 : schedule.parts};
   }
   return assignment;
 }
@@ -82,48 +85,9 @@ __device__ void produce(typename Tile::Shared& shared, const GemmParameters& par
   let_next_kernel_start();
 }
 
-// The column sums of grad_output, as its product with a matrix of ones.
-template <DType kType>
-class BiasSums {
- public:
-  __device__ BiasSums(const Assignment& assignment, const uint16_t* ones)
-      : ones_((shared_address(ones) & 0x3ffff) >> 4),
-        next_step_(uniform(assignment.first_bias_step)),
-        offset_(uniform(assignment.bias_offset)),
-        slots_(uniform(assignment.bias_slots)) {}
-
-  __device__ bool takes(int step, const Schedule& schedule) {
-    if (step != next_step_) return false;
-    next_step_ += schedule.column_tiles;
-    return true;
-  }
-
-  __device__ void add(uint64_t grad_output) { mma<kType>(sums_, grad_output, ones_, true); }
-
-  // A tile that is not split also clears the slots that its other parts would have filled.
-  __device__ void store(const GemmParameters& parameters, int warp) {
-    pin(sums_);
-    if (lane_index() % 4 != 0) return;
-    float* rows = parameters.bias_parts + offset_ + warp * kStripRows + lane_index() / 4;
-#pragma unroll 1
-    for (int slot = 0; slot < slots_; ++slot, rows += parameters.schedule.row_tiles * kTileRows) {
-      rows[0] = slot == 0 ? sums_[0] : 0.0f;
-      rows[8] = slot == 0 ? sums_[2] : 0.0f;
-    }
-  }
-
- private:
-  const uint64_t ones_;  // a descriptor with no strides: all its blocks are the same ones
-  int next_step_;
-  const int offset_, slots_;
-  float sums_[4] = {};
-};
-
 template <typename Tile, DType kType, bool kWithBias>
 __device__ void consume(typename Tile::Shared& shared, const GemmParameters& parameters, int warp,
                         int rank) {
-  constexpr int kMmasPerStep = Tile::kStepTokens / kMmaTokens;
-  constexpr int kNextTokens = kMmaTokens * kSwizzleBytes >> 4;  // added to a descriptor
   const int warpgroup = warp * kStripRows / kMmaRows;
   Epilogue<Tile> epilogue(shared, parameters, warp, rank);
   Ring<Tile::kStages> ring;
@@ -138,7 +102,7 @@ __device__ void consume(typename Tile::Shared& shared, const GemmParameters& par
     const int steps = uniform(assignment.steps);
     if (steps == 0) break;
     epilogue.begin_tile(assignment);
-    BiasSums<kType> bias(assignment, shared.ones);
+    std::conditional_t<kWithBias, BiasSums<Tile, kType>, NoBias> bias(shared, assignment, warp);
     float sums[Tile::kSlices * kSliceValues];
 
 #pragma unroll 1
@@ -148,26 +112,22 @@ __device__ void consume(typename Tile::Shared& shared, const GemmParameters& par
           describe_operand(shared_address(stage.grad_output[warpgroup]), Tile::kBoxBytes);
       const uint64_t right = describe_operand(shared_address(stage.input), Tile::kBoxBytes);
       shared.full[ring.stage].wait(ring.parity);
-      if (kWithBias && bias.takes(step, parameters.schedule)) {
-        mma_begin();
-#pragma unroll
-        for (int i = 0; i < kMmasPerStep; ++i) bias.add(left + i * kNextTokens);
-      }
+      bias.take_turn(step, left, parameters.schedule);
       mma_begin();
 #pragma unroll
-      for (int i = 0; i < kMmasPerStep; ++i) {
+      for (int i = 0; i < Tile::kMmasPerStep; ++i) {
         mma<kType>(sums, left + i * kNextTokens, right + i * kNextTokens, step > 0 || i > 0);
       }
       mma_commit();
       mma_wait_except<1>();
       if (step > 0) release_previous_stage();
       ring.advance();
-      epilogue.do_chores(steps);
+      epilogue.do_chores(step, steps);
     }
     mma_wait_except<0>();
     pin(sums);
     release_previous_stage();
-    if constexpr (kWithBias) bias.store(parameters, warp);
+    bias.store(parameters);
     epilogue.end_tile(sums);
   }
   epilogue.finish();

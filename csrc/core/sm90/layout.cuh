@@ -27,12 +27,17 @@ struct GemmParameters {
   int slack;
 };
 
+struct BiasPlace {
+  int offset, slots;  // in bias_parts
+};
+
 // What the producer tells the consumers with a unit's first stage.
 struct alignas(16) Assignment {
   Corner corner;  // of this block's rows, in main_grad or in split scratch
   int tile;       // or kInScratch
   int steps;      // zero when no unit is left
-  int first_bias_step, bias_offset, bias_slots;
+  int first_bias_step;
+  BiasPlace bias_place;
 };
 constexpr int kInScratch = -1;
 
@@ -44,6 +49,7 @@ struct Tile {
   static constexpr int kBuffers = kBuffers_;
   static constexpr int kParked = kParked_;
   static constexpr int kSlices = kColumns / kSliceColumns;
+  static constexpr int kMmasPerStep = kStepTokens / kMmaTokens;
   static constexpr int kBoxBytes = kStepTokens * kSwizzleBytes;
 
   struct Stage {
@@ -56,6 +62,7 @@ struct Tile {
     char buffers[kConsumerWarps][kBuffers][kSliceBytes];
     uint16_t ones[kMmaTokens * 8];
     Assignment assignments[kStages];
+    BiasPlace bias_places[kConsumerWarps];
     Barrier full[kStages], empty[kStages];
     Barrier fetched[kConsumerWarps][kBuffers];
   };

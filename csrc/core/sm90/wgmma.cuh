@@ -23,6 +23,9 @@ __device__ inline uint64_t describe_operand(uint32_t address, uint32_t box_bytes
          uint64_t{kSwizzleGroupBytes >> 4} << 32 | kSwizzle128;
 }
 
+// Added to a descriptor, this moves it on by one instruction's tokens.
+constexpr int kNextTokens = kMmaTokens * kSwizzleBytes >> 4;
+
 __device__ inline void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void mma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
