@@ -1,42 +1,120 @@
-"""The attributes through which Megatron and Transformer Engine hand a `main_grad` around."""
+"""The attributes through which Megatron and Transformer Engine hand a `main_grad` around.
+
+Megatron's wrappers hook each parameter's accumulator. The hook needs something in `.grad`, and
+discards it if `grad_added_to_main_grad` is set; its DDP adds it all the same under
+`zero_out_wgrad`. The functions here, `manages` aside, are for use during backward.
+"""
+
+from collections import defaultdict
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-_placeholders: dict[tuple[object, ...], tuple[Tensor, int]] = {}
+# For each kind of parameter: buffers of zeros, each with its storage's use count when idle.
+_placeholders: dict[tuple[object, ...], list[tuple[Tensor, int]]] = defaultdict(list)
 
 
 def manages(parameter: Tensor) -> bool:
     return hasattr(parameter, "grad_added_to_main_grad")
 
 
+def _under_fsdp(parameter: Tensor) -> bool:
+    return hasattr(parameter, "__fsdp_param__")
+
+
+def _is_marked(parameter: Tensor) -> bool:
+    return getattr(parameter, "grad_added_to_main_grad", False)
+
+
 def main_grad_of(parameter: Tensor) -> Tensor | None:
-    """During backward. Megatron's FSDP makes the buffer only when asked."""
-    if hasattr(parameter, "__fsdp_param__"):
+    """Megatron's FSDP makes the buffer only when asked."""
+    if _under_fsdp(parameter):
         parameter.main_grad = parameter.get_main_grad()  # type: ignore[attr-defined]
     return getattr(parameter, "main_grad", None)
 
 
 def overwrites(parameter: Tensor) -> bool:
-    return bool(getattr(parameter, "overwrite_main_grad", False))
+    """Whether this write is to replace `main_grad`. Only a weight's first use in a pass may."""
+    asked = getattr(parameter, "overwrite_main_grad", False)
+    if _under_fsdp(parameter):
+        # A sharded gradient gets an uninitialised bucket for each microbatch. An unsharded one
+        # holds the earlier microbatches, whatever the attribute says.
+        asked = getattr(getattr(parameter, "_gbuf", None), "is_data_distributed", asked)
+        asked = asked and not _is_marked(parameter)
+    if not asked:
+        return False
+    uses, this_pass = _uses_of(parameter), torch._C._current_graph_task_id()
+    is_first = this_pass == -1 or uses.overwritten_in != this_pass  # -1: called outside backward
+    uses.overwritten_in = this_pass
+    return is_first
 
 
 def placeholder_gradient(parameter: Tensor) -> Tensor | None:
-    """Marks the gradient as added, and returns the zeros that Megatron's hook expects in `.grad`.
-
-    One buffer serves all parameters of a shape. It is replaced if someone has written to it, or
-    still holds it.
-    """
+    """Marks the gradient as added, and returns the zeros that Megatron's hook expects, if due."""
     parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    uses, this_pass = _uses_of(parameter), torch._C._current_graph_task_id()
+    is_first = this_pass == -1 or uses.marked_in != this_pass
+    uses.marked_in = this_pass
+    return _zeros_for(parameter) if is_first else None
+
+
+class _Uses:
+    """The backward passes that last wrote a parameter's `main_grad`; a hook on its accumulator."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self.overwritten_in: int | None = None
+        self.marked_in: int | None = None
+
+    def __call__(self, gradients: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
+        """Saves an ordinary gradient, a tied embedding's say, that our mark would have dropped."""
+        parameter, (gradient,) = self.parameter, gradients
+        if self.marked_in == torch._C._current_graph_task_id():
+            # FSDP clears the mark whenever it gathers the weight, which may be between two uses.
+            parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+        if gradient is None or not _is_marked(parameter) or _is_placeholder(gradient, parameter):
+            return None
+        if getattr(parameter, "zero_out_wgrad", False) and not _under_fsdp(parameter):
+            return None
+        parameter.main_grad.add_(gradient.detach())  # type: ignore[attr-defined]
+        return (_zeros_for(parameter),)
+
+
+def _uses_of(parameter: Tensor) -> _Uses:
+    # Kept on the accumulator: an attribute of the parameter would be pickled with it.
+    accumulator = get_gradient_edge(parameter).node
+    metadata: dict[str, _Uses] = accumulator.metadata  # type: ignore[assignment]
+    uses = metadata.get(__name__)
+    if uses is None:
+        uses = metadata[__name__] = _Uses(parameter)
+        accumulator.register_prehook(uses)
+    return uses
+
+
+def _pool_for(parameter: Tensor) -> list[tuple[Tensor, int]]:
+    return _placeholders[parameter.shape, parameter.stride(), parameter.dtype, parameter.device]
+
+
+def _zeros_for(parameter: Tensor) -> Tensor | None:
+    """Zeros for an empty `.grad`. Parameters of a shape take turns with the same buffer."""
     if parameter.grad is not None:
         return None
-    key = (parameter.shape, parameter.stride(), parameter.dtype, parameter.device)
-    zeros, idle_uses = _placeholders.get(key, (None, 0))
-    if zeros is None or zeros._version != 0 or _uses(zeros) != idle_uses:
+    pool = _pool_for(parameter)
+    pool[:] = [entry for entry in pool if entry[0]._version == 0]  # the others were written to
+    zeros = next((zeros for zeros, idle in pool if _use_count(zeros) == idle), None)
+    if zeros is None:
         zeros = torch.zeros_like(parameter).data  # with a version of its own
-        _placeholders[key] = zeros, _uses(zeros)
+        pool.append((zeros, _use_count(zeros)))
     return zeros.detach()  # autograd keeps a tensor that nobody else holds, and copies others
 
 
-def _uses(tensor: Tensor) -> int:
+def _is_placeholder(gradient: Tensor, parameter: Tensor) -> bool:
+    return not gradient.is_sparse and any(
+        zeros.data_ptr() == gradient.data_ptr() and zeros._version == 0
+        for zeros, _ in _pool_for(parameter)
+    )
+
+
+def _use_count(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
