@@ -1,6 +1,9 @@
 """A Linear backward that accumulates weight gradients in fp32, in place, and measures them."""
 
-from . import _ops  # noqa: F401  (registers the operators)
+from . import (
+    _ops,  # noqa: F401  (registers the operators)
+    compat,
+)
 from ._clip import clip_grad_norm_
 from ._convert import convert
 from ._gradients import attach_main_grads
@@ -18,6 +21,7 @@ __all__ = [
     "Norms",
     "attach_main_grads",
     "clip_grad_norm_",
+    "compat",
     "convert",
     "l2_norm",
     "linear",
