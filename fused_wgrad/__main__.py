@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import _build, _extension, _info
+from . import _build, _extension, _info, _run
 from ._toolchain import BuildError, find_toolchain, target_architectures
 
 
@@ -30,6 +30,7 @@ def main() -> None:
         "build", help="compile the extension now, not at the first GPU call"
     )
     build.set_defaults(run=_build_ahead)
+    _run.add_command(commands)
     arguments = parser.parse_args()
     arguments.run(arguments)
 
