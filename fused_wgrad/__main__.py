@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from . import _build, _extension, _info, _self_test
+from . import _build, _extension, _info, _run, _self_test
 from ._host import BuildError
 from ._toolchain import find_toolchain, target_architectures
 
@@ -48,6 +48,7 @@ def main() -> None:
     build.set_defaults(run=_build_ahead)
     check = commands.add_parser("check", help="run every kernel on this GPU, against fp64")
     check.set_defaults(run=_check)
+    _run.add_command(commands)
     arguments = parser.parse_args()
     arguments.run(arguments)
 
