@@ -64,6 +64,15 @@ constexpr size_t kMaxParameterBytes = 4096;
 constexpr size_t kMaxParameterBytes = 32764;
 #endif
 
+// The second argument of __launch_bounds__. HIP would read it as waves for each SIMD, not blocks.
+constexpr int least_blocks_per_sm([[maybe_unused]] int blocks) {
+#ifdef FUSED_WGRAD_ROCM
+  return 1;
+#else
+  return blocks;
+#endif
+}
+
 // Threads that share work by shuffles. A wavefront of 64 holds two such warps.
 constexpr int kWarpSize = 32;
 

@@ -27,7 +27,7 @@ constexpr int kChunksPerBlock = FW_WARPS;
 constexpr int kChunkThreads = kChunksPerBlock * kWarpSize;
 
 // Aiming for more, the compiler saves registers by putting off the loads.
-constexpr int kChunkBlocksPerSm = 1024 / kChunkThreads;
+constexpr int kChunkBlocksPerSm = gpu::least_blocks_per_sm(1024 / kChunkThreads);
 
 constexpr int chunk_elements(DType dtype) {
   return dtype == DType::kFloat32 ? kChunkBytes / 4 : kChunkBytes / 2;
