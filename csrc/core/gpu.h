@@ -33,12 +33,13 @@
 #define GPU_TABLE_PARAMETER const __grid_constant__
 #endif
 
-#if defined(__CUDACC__)
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#elif defined(__HIPCC__)
+// HIP's branch is always first, since hipify renames CUDA's compiler macro to HIP's.
+#if defined(__HIPCC__)
 #include <hip/hip_bf16.h>
 #include <hip/hip_fp16.h>
+#elif defined(__CUDACC__)
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #endif
 
 #define GPU_CHECK(call) ::fused_wgrad::gpu::check(call, #call)
@@ -88,7 +89,16 @@ inline void check(BLAS(Status_t) status, const char* call) {
   }
 }
 
-#if defined(__CUDACC__)
+#if defined(__HIPCC__)
+using BFloat16 = __hip_bfloat16;
+
+template <typename T>
+__device__ T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor(value, lane_mask, kWarpSize);
+}
+
+__device__ inline uint4 load_streaming(const uint4* address) { return *address; }
+#elif defined(__CUDACC__)
 using BFloat16 = __nv_bfloat16;
 
 template <typename T>
@@ -98,15 +108,6 @@ __device__ T shuffle_xor(T value, int lane_mask) {
 
 // For data read once: it should not push anything else out of the cache.
 __device__ inline uint4 load_streaming(const uint4* address) { return __ldcs(address); }
-#elif defined(__HIPCC__)
-using BFloat16 = __hip_bfloat16;
-
-template <typename T>
-__device__ T shuffle_xor(T value, int lane_mask) {
-  return __shfl_xor(value, lane_mask, kWarpSize);
-}
-
-__device__ inline uint4 load_streaming(const uint4* address) { return *address; }
 #endif
 
 }  // namespace fused_wgrad::gpu
