@@ -1,6 +1,9 @@
 """A Linear backward that accumulates weight gradients in fp32, in place, and measures them."""
 
-from . import _ops  # noqa: F401  (registers the operators)
+from . import (
+    _ops,  # noqa: F401  (registers the operators)
+    tensor_parallel,
+)
 from ._clip import clip_grad_norm_
 from ._convert import convert
 from ._gradients import attach_main_grads
@@ -22,6 +25,7 @@ __all__ = [
     "l2_norm",
     "linear",
     "segment_l2_norm",
+    "tensor_parallel",
     "track_norm",
     "wgrad_accumulate",
 ]

@@ -23,6 +23,7 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_`, for gradients in `main_grad` or in `.grad`.
 
     Returns the norm before clipping, as a 0-d fp32 tensor. A tied parameter counts once.
+    DTensors and tensor-parallel layers are measured whole, so all their ranks must make this call.
 
     Args:
         error_if_nonfinite: raise on a NaN or infinite norm. This alone waits for the GPU.
@@ -33,6 +34,7 @@ def clip_grad_norm_(
     max_norm, order = _checks.check_max_norm(max_norm), float(norm_type)
     _checks.check_inv_scale(inv_scale)
     given = _gradients.unique(parameters)
+    _sharding.check_shard_group(given, shard_group)
     found = list(map(_gradients.whole_gradient, given))
     gradients = [gradient for gradient in found if gradient is not None]
 

@@ -1,5 +1,6 @@
 """The norm of the gradients that a backward pass leaves, taken on the way where that is faster."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -57,7 +58,8 @@ def track_norm(
     """Measures the gradients of `parameters` as they stand when the block ends.
 
     Put the last backward pass of a step inside it. Gradients whose sum of squares the GEMM could
-    take are not read again.
+    take are not read again. DTensors and tensor-parallel layers are measured whole, so all their
+    ranks must run the block.
 
     Args:
         inv_scale, found_inf: as in `l2_norm`.
@@ -70,12 +72,18 @@ def track_norm(
     _checks.check_inv_scale(inv_scale)
     _checks.check_found_inf(found_inf, given[0].device if given else None)
     distinct = _gradients.unique(given)
+    _sharding.check_shard_group(distinct, shard_group)
     device = given[0].device if given else _sharding.device_for(shard_group)
 
     ledger = None
     # An epilogue squares the values as they are, which under a loss scale might overflow.
     if device is not None and device.type == "cuda" and not reread and inv_scale is None:
-        trusted = [p for p in distinct if p.device == device and _stays_local(p, shard_group)]
+        split = _sharding.tensor_parallel_groups()
+        trusted = [
+            p
+            for p in distinct
+            if p.device == device and _stays_local(p, shard_group, split.get(id(p)))
+        ]
         ledger = _ledger.Ledger(trusted, device)
     result = TrackedNorm(distinct)
     with _ledger.opened(ledger) if ledger else nullcontext():
@@ -99,14 +107,17 @@ def track_norm(
     result._norms = total, each
 
 
-def _stays_local(parameter: Tensor, shard_group: "dist.ProcessGroup | None") -> bool:
-    """False if a data-parallel wrapper may reduce this gradient after our GEMM has summed it."""
+def _stays_local(parameter: Tensor, *groups: "dist.ProcessGroup | None") -> bool:
+    """False if a data-parallel wrapper may reduce this gradient after our GEMM has summed it.
+
+    Along each of `groups`, the ranks hold different parameters, or different parts of this one.
+    """
     if _ddp.reduces(parameter) or _megatron.manages(parameter):
         return False
     if not (dist.is_available() and dist.is_initialized()):
         return True
     # Other wrappers cannot be seen, so rule them out only where no ranks are left over for them.
-    return dist.get_world_size() == (1 if shard_group is None else dist.get_world_size(shard_group))
+    return dist.get_world_size() == math.prod(g.size() for g in groups if g is not None)
 
 
 def _gradients_or_their_norms(

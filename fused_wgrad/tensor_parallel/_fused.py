@@ -1,0 +1,137 @@
+"""The layers' autograd Functions: which algorithm runs where, around the fused accumulation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._linear import parameter_gradients
+from .._reference import as_rows
+from . import _algorithms, _ordinary
+from ._algorithms import matmul
+from ._plan import Plan
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _save(
+    ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan
+) -> None:
+    ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
+    # Checkpointing and offloading hand back saved tensors without their attributes.
+    ctx.weight, ctx.bias, ctx.plan = weight, bias, plan
+
+
+def _accumulate(
+    ctx: Any, input: Tensor, grad_output: Tensor, bias: Tensor | None, sm_margin: int = 0
+) -> Gradients:
+    accumulators = [node for node, _ in ctx.next_functions[2:4]]
+    for_bias = None if bias is None else accumulators[1]
+    return parameter_gradients(
+        input, grad_output, ctx.weight, bias, accumulators[0], for_bias, sm_margin=sm_margin
+    )
+
+
+def _shaped(rows: Tensor, input: Tensor, times: int = 1, over: int = 1) -> Tensor:
+    """`rows` with the leading dimensions of `input`, its sequence made longer or shorter."""
+    leading = list(input.shape[:-1])
+    if leading:
+        leading[0] = leading[0] * times // over
+    return rows.view(*leading, rows.shape[1]).detach()  # a Function's views cannot be changed
+
+
+def _gather_matmul(
+    rows: Tensor, matrix: Tensor, bias: Tensor | None, plan: Plan
+) -> tuple[Tensor, Tensor]:
+    """All the tokens' rows, and their product."""
+    if plan.sequence_parallel:
+        if plan.overlap:
+            return _algorithms.ring_gather_matmul(rows, matrix, bias, plan.transport)
+        rows = _algorithms.gathered(rows, plan.transport)
+    return rows, matmul(rows, matrix, bias)
+
+
+def _matmul_reduce(rows: Tensor, matrix: Tensor, plan: Plan) -> Tensor:
+    transport, scatter = plan.transport, plan.sequence_parallel
+    if plan.overlap and scatter and plan.chunks is None:
+        return _algorithms.ring_matmul_scatter(rows, matrix, transport)
+    chunks = (plan.chunks or transport.size) if plan.overlap else 1
+    return _algorithms.pipelined_matmul_reduce(rows, matrix, transport, scatter, chunks)
+
+
+class Column(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan
+    ) -> Tensor:
+        _save(ctx, input, operand, weight, bias, plan)  # the shard alone: backward gathers again
+        addend = None if bias is None else bias.to(operand.dtype)
+        _, output = _gather_matmul(as_rows(input), operand.t(), addend, plan)
+        return _shaped(output, input, times=plan.transport.size if plan.sequence_parallel else 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        input, operand = ctx.saved_tensors
+        plan, transport = ctx.plan, ctx.plan.transport
+        tokens, rows = as_rows(input), as_rows(grad_output)
+
+        if torch.is_grad_enabled() or not (plan.overlap and ctx.needs_input_grad[0]):
+            grad_input = None
+            if ctx.needs_input_grad[0]:
+                partial = rows.mm(_differentiable(ctx, operand))
+                grad_input = _ordinary.collect(partial, plan).view(input.shape)
+            gradients = _accumulate(ctx, _ordinary.spread(tokens, plan), rows, ctx.bias)
+            return grad_input, None, *gradients, None
+
+        if plan.sequence_parallel:
+            tokens, partial = _algorithms.bulk_gather(
+                tokens, transport, lambda: matmul(rows, operand)
+            )
+        else:
+            partial = matmul(rows, operand)
+        grad_input, gradients = _algorithms.bulk_reduce(
+            partial,
+            transport,
+            plan.sequence_parallel,
+            lambda: _accumulate(ctx, tokens, rows, ctx.bias, plan.sm_margin),
+        )
+        return grad_input.view(input.shape), None, *gradients, None
+
+
+class Row(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan
+    ) -> Tensor:
+        _save(ctx, input, operand, weight, bias, plan)
+        output = _matmul_reduce(as_rows(input), operand.t(), plan)
+        if bias is not None:
+            output.add_(bias)
+        return _shaped(output, input, over=plan.transport.size if plan.sequence_parallel else 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        input, operand = ctx.saved_tensors
+        plan, rows, grad_input = ctx.plan, as_rows(grad_output), None
+
+        if torch.is_grad_enabled():
+            whole = _ordinary.spread(rows, plan)
+            if ctx.needs_input_grad[0]:
+                grad_input = whole.mm(_differentiable(ctx, operand)).view(input.shape)
+            grad_weight, _ = _accumulate(ctx, input, whole, None)
+            # Taken from `whole`, a second derivative would count the replicated bias on every rank.
+            grad_bias = _ordinary.sum_over_tokens(rows, plan) if ctx.needs_input_grad[3] else None
+            return grad_input, None, grad_weight, grad_bias, None
+
+        if ctx.needs_input_grad[0]:
+            whole, product = _gather_matmul(rows, operand, None, plan)
+            grad_input = product.view(input.shape)
+        else:
+            whole = _ordinary.spread(rows, plan)
+        # Every rank now has every token's row, so the bias's gradient is whole with no reduction.
+        return grad_input, None, *_accumulate(ctx, input, whole, ctx.bias), None
+
+
+def _differentiable(ctx: Any, operand: Tensor) -> Tensor:
+    """The weight for the input's gradient. Double backward must reach the parameter through it."""
+    return ctx.weight.to(operand.dtype) if torch.is_grad_enabled() else operand

@@ -1,0 +1,49 @@
+"""A layer's checked options."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from ._symmetric import SymmetricTransport, unavailable
+from ._transport import ProcessGroupTransport, Transport
+
+_TRANSPORTS = {"process_group": ProcessGroupTransport, "symmetric_memory": SymmetricTransport}
+
+
+@dataclass(frozen=True)
+class Plan:
+    group: "dist.ProcessGroup"
+    transport: Transport
+    sequence_parallel: bool
+    overlap: bool
+    sm_margin: int
+    chunks: int | None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Plan":
+        return self  # a process group cannot be copied, and a layer's copy talks to the same ranks
+
+
+def make_plan(
+    group: "dist.ProcessGroup",
+    transport: str,
+    sequence_parallel: bool,
+    overlap: bool,
+    sm_margin: int,
+    chunks: int | None,
+) -> Plan:
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            f"group is {group!r}: expected a process group that this rank belongs to, such as "
+            "torch.distributed.group.WORLD after init_process_group"
+        )
+    if transport not in _TRANSPORTS:
+        raise ValueError(f"transport is {transport!r}: expected one of {tuple(_TRANSPORTS)}")
+    if transport == "symmetric_memory" and not torch.cuda.is_available():
+        raise unavailable("torch sees no GPU")
+    if type(sm_margin) is not int or sm_margin < 0:
+        raise ValueError(f"sm_margin is {sm_margin!r}: expected a number of SMs, zero or more")
+    if chunks is not None and (type(chunks) is not int or chunks < 1):
+        raise ValueError(f"chunks is {chunks!r}: expected None, or one or more")
+    chosen = _TRANSPORTS[transport](group)
+    return Plan(group, chosen, bool(sequence_parallel), bool(overlap), sm_margin, chunks)

@@ -1,0 +1,64 @@
+"""The four transfers that the algorithms are made of, over a process group."""
+
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Transport(Protocol):
+    """Each call is collective, takes contiguous tensors, and is ordered on the current stream.
+
+    A `whole` is the ranks' shards, one after another along the first dimension.
+    """
+
+    rank: int
+    size: int
+
+    def all_gather(self, whole: Tensor, shard: Tensor) -> None:
+        """Fills `whole`."""
+
+    def reduce_scatter(self, shard: Tensor, whole: Tensor) -> None:
+        """Sets `shard` to this rank's part of the sum of every rank's `whole`."""
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sums in place. Every rank gets the same bits."""
+
+    def shift(self, received: Tensor, sent: Tensor) -> None:
+        """Sends to the next rank of the ring, and receives from the one before."""
+
+
+class ProcessGroupTransport:
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        self._group = group
+        self.rank, self.size = group.rank(), group.size()
+        backends = dist.get_backend_config(group).split(",")
+        self._sends_from_host = "cuda:gloo" in backends
+
+    def all_gather(self, whole: Tensor, shard: Tensor) -> None:
+        # Newer versions of torch rename these two, and warn of the old names.
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        gather(whole, shard, group=self._group)
+
+    def reduce_scatter(self, shard: Tensor, whole: Tensor) -> None:
+        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        scatter(shard, whole, group=self._group)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor, group=self._group)
+
+    def shift(self, received: Tensor, sent: Tensor) -> None:
+        if sent.is_cuda and self._sends_from_host:
+            staged = torch.empty_like(received, device="cpu")
+            self.shift(staged, sent.cpu())
+            received.copy_(staged)
+            return
+        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        # As one batch, or every rank's send would wait for a receive that is queued behind a send.
+        pair = [
+            dist.P2POp(dist.isend, sent, group=self._group, group_peer=after),
+            dist.P2POp(dist.irecv, received, group=self._group, group_peer=before),
+        ]
+        for work in dist.batch_isend_irecv(pair):
+            work.wait()
