@@ -77,7 +77,7 @@ class _ParallelLinear(nn.Module):
             shard = whole.detach()
             if name in cls._split_dims:
                 shard = shard.tensor_split(group.size(), cls._split_dims[name])[group.rank()]
-            shard = shard.to(device, dtype, copy=True).contiguous()
+            shard = shard.to(device=device, dtype=dtype, copy=True).contiguous()
             setattr(layer, name, nn.Parameter(shard, whole.requires_grad))
         return layer.train(linear.training)
 

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 
-from ._symmetric import SymmetricTransport, unavailable
+from ._symmetric import SymmetricTransport
 from ._transport import ProcessGroupTransport, Transport
 
 _TRANSPORTS = {"process_group": ProcessGroupTransport, "symmetric_memory": SymmetricTransport}
@@ -39,8 +38,6 @@ def make_plan(
         )
     if transport not in _TRANSPORTS:
         raise ValueError(f"transport is {transport!r}: expected one of {tuple(_TRANSPORTS)}")
-    if transport == "symmetric_memory" and not torch.cuda.is_available():
-        raise unavailable("torch sees no GPU")
     if type(sm_margin) is not int or sm_margin < 0:
         raise ValueError(f"sm_margin is {sm_margin!r}: expected a number of SMs, zero or more")
     if chunks is not None and (type(chunks) is not int or chunks < 1):

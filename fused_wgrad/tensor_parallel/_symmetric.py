@@ -20,17 +20,22 @@ _SMALLEST_BUFFER = 2**21
 _ALL_HAVE_READ, _ALL_HAVE_WRITTEN = range(2)  # barrier channels
 
 
-def unavailable(reason: str) -> RuntimeError:
+def _unavailable(reason: str) -> RuntimeError:
     return RuntimeError(
         f'transport="symmetric_memory" is unavailable: {reason}. It needs one GPU for each rank, '
         'all with peer access to each other. transport="process_group" works everywhere.'
     )
 
 
+def check_available() -> None:
+    if not torch.cuda.is_available():
+        raise _unavailable("torch sees no GPU")
+
+
 def register(size: int, device: torch.device, group: "dist.ProcessGroup") -> tuple[Tensor, Handle]:
     """Allocates `size` bytes on every rank, and maps them into all the others."""
     if device.type != "cuda":
-        raise unavailable(f"the input is on {device}")
+        raise _unavailable(f"the input is on {device}")
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "symmetric memory cannot be registered during graph capture: run the largest input "
@@ -47,7 +52,7 @@ def register(size: int, device: torch.device, group: "dist.ProcessGroup") -> tup
     except torch.OutOfMemoryError:
         raise
     except (ImportError, AttributeError, RuntimeError) as error:
-        raise unavailable(f"torch could not set it up ({error})") from error
+        raise _unavailable(f"torch could not set it up ({error})") from error
     return memory, handle
 
 
@@ -75,6 +80,7 @@ _registered: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[_Buffers]]" = (
 
 class SymmetricTransport:
     def __init__(self, group: "dist.ProcessGroup") -> None:
+        check_available()
         self._group = group
         self.rank, self.size = group.rank(), group.size()
 
