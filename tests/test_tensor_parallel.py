@@ -52,10 +52,12 @@ REAL_STREAMS = [
     ordering.results_hold_when_either_stream_is_delayed,
     ordering.removing_a_wait_gives_wrong_results,
     ordering.a_trace_shows_each_transfer_on_its_own_stream_before_its_gemm,
+    layers.a_captured_step_replays_on_new_inputs,
 ]
 SUBGROUPS = [layers.subgroups_work_beside_data_and_pipeline_parallelism]
 SHARED_FILES = [
     *RESULTS[:2],
+    layers.inference_then_checkpointed_training,
     *SIMULATED_STREAMS,
     ordering.a_slow_peer_is_safe_only_with_both_barriers,
 ]
@@ -66,12 +68,12 @@ GROUP, SYMMETRIC = "process_group", "symmetric_memory"
 WORLDS = {
     ("cpu", "gloo", 1): {GROUP: RESULTS + AUTOGRAD + MODULES},
     ("cpu", "gloo", 2): {
-        GROUP: [*ON_GLOO, layers.func_grad_and_compile_match],
+        GROUP: [*ON_GLOO, layers.func_grad_and_compile_match, layers.the_example_learns],
         SYMMETRIC: SHARED_FILES,
     },
     ("cpu", "gloo", 4): {GROUP: ON_GLOO + SUBGROUPS, SYMMETRIC: SHARED_FILES + SUBGROUPS},
     ("cuda", "nccl", 2): {GROUP: RESULTS + AUTOGRAD + REAL_STREAMS, SYMMETRIC: RESULTS[:1]},
-    ("cuda", "gloo", 2): {GROUP: RESULTS[:1], SYMMETRIC: RESULTS + REAL_STREAMS},
+    ("cuda", "gloo", 2): {SYMMETRIC: RESULTS + REAL_STREAMS, GROUP: RESULTS[:1]},
 }
 
 

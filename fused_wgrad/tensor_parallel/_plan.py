@@ -1,5 +1,6 @@
 """A layer's checked options."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -7,7 +8,10 @@ import torch.distributed as dist
 from ._symmetric import SymmetricTransport
 from ._transport import ProcessGroupTransport, Transport
 
-_TRANSPORTS = {"process_group": ProcessGroupTransport, "symmetric_memory": SymmetricTransport}
+_TRANSPORTS: dict[str, Callable[["dist.ProcessGroup"], Transport]] = {
+    "process_group": ProcessGroupTransport,
+    "symmetric_memory": SymmetricTransport,
+}
 
 
 @dataclass(frozen=True)

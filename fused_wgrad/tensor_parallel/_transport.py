@@ -38,11 +38,11 @@ class ProcessGroupTransport:
 
     def all_gather(self, whole: Tensor, shard: Tensor) -> None:
         # Newer versions of torch rename these two, and warn of the old names.
-        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         gather(whole, shard, group=self._group)
 
     def reduce_scatter(self, shard: Tensor, whole: Tensor) -> None:
-        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         scatter(shard, whole, group=self._group)
 
     def all_reduce(self, tensor: Tensor) -> None:

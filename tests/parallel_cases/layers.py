@@ -4,7 +4,9 @@ import copy
 import functools
 import itertools
 import math
+import runpy
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -256,6 +258,12 @@ def subgroups_work_beside_data_and_pipeline_parallelism(setting):
     assert not _tracking._stays_local(twins.model[0].weight, outer, inner)
 
 
+def the_example_learns(setting):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/tensor_parallel.py"))
+    losses = example["train"](setting.group, setting.device, setting.transport, steps=20)
+    assert losses[-1] < losses[0] / 2
+
+
 def large_layers_use_the_gemms_own_sums(setting):
     options = {**setting.options, "sequence_parallel": True, "device": "cuda", "dtype": BF16}
     column = ColumnParallelLinear(2048, 4096, sm_margin=8, **options)
@@ -301,3 +309,25 @@ def a_step_on_another_stream_never_waits_for_the_host(setting):
         twins.whole(whole).sum().backward()
         twins.check()
     torch.cuda.current_stream().wait_stream(stream)
+
+
+def a_captured_step_replays_on_new_inputs(setting):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        twins = Twins(setting, BF16, sequence_parallel=True)
+        fw.attach_main_grads(twins.model.parameters())
+        twins.microbatch()
+        static, _ = twins.inputs()
+        # The process group's watchdog thread makes CUDA calls of its own.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            twins.model(static).sum().backward()
+        for _ in range(2):
+            mine, whole = twins.inputs()
+            static.detach().copy_(mine.detach())
+            graph.replay()
+            twins.whole(whole).sum().backward()
+            twins.pairs.append((static.grad.clone(), twins.tokens(whole.grad)))
+    torch.cuda.synchronize()
+    graph.reset()  # NCCL cannot shut down while a graph holds its kernels
+    twins.check()

@@ -1,0 +1,85 @@
+"""Trains a residual MLP that is split over all ranks, with sequence parallelism.
+
+torchrun --nproc-per-node 2 examples/tensor_parallel.py
+"""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fused_wgrad as fw
+from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+WIDTH, SEQUENCE, BATCH, MICROBATCHES = 32, 48, 2, 2
+
+
+class Block(nn.Module):
+    """Takes and returns this rank's part of the sequence."""
+
+    def __init__(self, group: dist.ProcessGroup, transport: str) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = ColumnParallelLinear(
+            WIDTH, 6 * WIDTH, group=group, sequence_parallel=True, transport=transport
+        )
+        self.down = RowParallelLinear(
+            6 * WIDTH, WIDTH, group=group, sequence_parallel=True, transport=transport
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens + self.down(F.gelu(self.up(self.norm(tokens))))
+
+
+def train(group: dist.ProcessGroup, device: str, transport: str, steps: int) -> list[float]:
+    torch.manual_seed(0)  # on every rank: they share the data and the replicated parameters
+    model = Block(group, transport).to(device, torch.bfloat16)
+    optimizer = fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters(), lr=1e-2))
+
+    def backward() -> Tensor:
+        sequence = torch.randn(SEQUENCE, BATCH, WIDTH)
+        tokens = sequence.chunk(group.size())[group.rank()].to(device, torch.bfloat16)
+        errors = model(tokens).float() - tokens.roll(1, -1).float()
+        loss = errors.square().sum() / (sequence.numel() * MICROBATCHES)
+        loss.backward()
+        return loss.detach()
+
+    losses = []
+    for _ in range(steps):
+        earlier = [backward() for _ in range(MICROBATCHES - 1)]
+        with fw.track_norm(model.parameters()) as norm:
+            loss = sum(earlier, backward())
+            # The LayerNorm saw only this rank's tokens. No GEMM sums these gradients' squares, so
+            # changing them inside the block needs no reread=True.
+            for parameter in model.norm.parameters():
+                dist.all_reduce(parameter.main_grad, group=group)  # type: ignore[attr-defined]
+        norm.clip_(1.0)  # by the whole model's norm
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(loss, group=group)
+        losses.append(loss)
+    return torch.stack(losses).tolist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--transport", choices=["process_group", "symmetric_memory"], default="process_group"
+    )
+    transport = parser.parse_args().transport
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    assert dist.group.WORLD is not None
+    losses = train(dist.group.WORLD, device, transport, steps=100)
+    if dist.get_rank() == 0:
+        print(f"{dist.get_world_size()} ranks: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
