@@ -3,6 +3,7 @@
 from . import (
     _ops,  # noqa: F401  (registers the operators)
     compat,
+    tensor_parallel,
 )
 from ._clip import clip_grad_norm_
 from ._convert import convert
@@ -30,6 +31,7 @@ __all__ = [
     "l2_norm",
     "linear",
     "segment_l2_norm",
+    "tensor_parallel",
     "track_norm",
     "wgrad_accumulate",
 ]
