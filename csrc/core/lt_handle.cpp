@@ -20,7 +20,6 @@ struct Handles {
 };
 
 LT(Handle_t) create() {
-  const RelaxedCapture relaxed;
   if constexpr (!gpu::kLtStreamsShareHandle) {
     size_t free = 0, total = 0;
     GPU_CHECK(GPU(MemGetInfo)(&free, &total));
@@ -49,6 +48,7 @@ LT(Handle_t) lt_handle(const Context& context) {
   Handles& handles = of_device[context.device];
   LT(Handle_t) & handle = handles.of_stream[gpu::kLtStreamsShareHandle ? nullptr : context.stream];
   if (handle == nullptr) {
+    const RelaxedCapture relaxed;
     handle = gpu::kLtStreamsShareHandle ? create() : handle_for_new_stream(handles, context.stream);
   }
   return handle;
