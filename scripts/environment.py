@@ -99,7 +99,7 @@ def main(requirements: list[str]) -> None:
     needed = missing(requirements)
     if needed and Path(sys.prefix).resolve() != VENV.resolve():
         python = layered_python()
-        os.execv(python, [python, __file__, *requirements])
+        os.execv(python, [str(python), __file__, *requirements])
     if needed:
         print(f"Installing into {VENV}: {' '.join(needed)}", file=sys.stderr)
         install = subprocess.run(
