@@ -99,9 +99,9 @@ def ours(
     )
 
 
-def addmm(layer: Layer) -> None:
+def addmm(layer: Layer) -> Tensor:
     input, grad_output, main_grad = layer[:3]
-    torch.addmm(main_grad, grad_output.T, input, out_dtype=torch.float32, out=main_grad)
+    return torch.addmm(main_grad, grad_output.T, input, out_dtype=torch.float32, out=main_grad)
 
 
 def _mm(layer: Layer) -> None:

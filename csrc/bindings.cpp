@@ -249,7 +249,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("tuning_count", tuning_count);
   module.def("pretend_no_algorithm", blaslt::pretend_no_algorithm);
 #ifdef FUSED_WGRAD_SM90
-  module.def("knob", [](int i, int v) { sm90::knobs[i] = v; });
   module.def("force_tiling", [](std::optional<std::pair<int, int>> tiling) {
     sm90::force_tiling(tiling ? std::optional(sm90::Tiling{tiling->first, tiling->second})
                               : std::nullopt);

@@ -110,7 +110,9 @@ def gradient_error(model: nn.Module, batches: Sequence[Tensor]) -> float:
     with layer.register_forward_hook(record):
         backward(model, batches)
     exact = torch.stack(products).sum(0)
-    error = float((layer.get_parameter("weight").grad - exact).norm() / exact.norm())
+    gradient = layer.get_parameter("weight").grad
+    assert gradient is not None
+    error = float((gradient - exact).norm() / exact.norm())
     model.zero_grad()
     return error
 
@@ -124,7 +126,7 @@ def main() -> None:
         print(f"Training on {torch.cuda.get_device_name()}.")
     else:
         device, size = "cpu", CPU_SIZE
-        print("No GPU found: training a small size on the CPU, where only the accuracy differs.")
+        print("No GPU found: a small size runs on the CPU, where the gain is accuracy, not speed.")
     steps = steps or size.steps
 
     torch.manual_seed(0)
@@ -139,9 +141,8 @@ def main() -> None:
         name: torch.optim.AdamW(model.parameters(), fused=True) for name, model in models.items()
     }
     count = sum(parameter.numel() for parameter in stock.parameters())
-    print(
-        f"{count / 1e6:.1f} M parameters, {size.microbatches} x {size.batch * size.sequence} tokens a step\n"
-    )
+    tokens = f"{size.microbatches} x {size.batch * size.sequence}"
+    print(f"{count / 1e6:.1f} M parameters, {tokens} tokens a step\n")
 
     errors = {
         name: gradient_error(model, windows[starts[0]].unbind()) for name, model in models.items()
@@ -161,10 +162,8 @@ def main() -> None:
             losses[name] = torch.stack(of_batches).mean().item()  # waits for the step
             times[name].append(time.perf_counter() - start)
         if step in (1, steps) or step % 10 == 0:
-            print(
-                f"step {step:3}/{steps}   loss: stock {losses['stock']:.4f}, fused {losses['fused']:.4f}",
-                flush=True,
-            )
+            both = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
+            print(f"step {step:3}/{steps}   loss: {both}", flush=True)
 
     medians = {name: statistics.median(seconds) * 1e3 for name, seconds in times.items()}
     print(f"\n{'':5} {'step time':>12} {'gradient error vs fp64':>24} {'final loss':>12}")

@@ -2,7 +2,9 @@
 #include <utility>
 
 #include "blaslt.h"
+#include "lru_cache.h"
 #include "staging.h"
+#include "tuning.h"
 #include "wgrad.h"
 
 #ifdef FUSED_WGRAD_SM90
@@ -29,21 +31,47 @@ WgradProblem tidied(WgradProblem problem) {
 }
 
 #ifdef FUSED_WGRAD_SM90
-bool sm90_takes(const WgradProblem& problem, Backend backend, const Context& context) {
-  if (backend == Backend::kBlasLt || !sm90::supports(problem, context)) return false;
-  return backend == Backend::kSm90 || problem.flops() >= 1e9;
-}
+constexpr double kLeastFlopsForSm90 = 1e9;
+// From this many elements on (four waves of tiles), the Hopper kernel needs no trial.
+constexpr int64_t kLargeGradient = int64_t{1} << 24;
+
+auto& sm90_won = *new LruCache<ProblemKey, bool>(blaslt::kMostPlans);
 
 void run_sm90(const WgradProblem& problem, const WgradExtras& extras, const Context& context) {
   sm90::run(problem, extras, sm90::choose_tiling(problem, context), context);
 }
+
+// With few tiles, the winner is whoever has a tile that happens to fill the SMs. cuBLASLt has
+// hundreds, so no rule of ours can foresee it.
+bool sm90_wins_race(const WgradProblem& problem, const Context& context) {
+  const ProblemKey key = tuning_key(problem, context.device);
+  if (const auto known = sm90_won.find(key)) return *known;
+  if (is_capturing(context.stream) || !blaslt::supports(problem, context)) return true;
+  const auto run = [&](int candidate, const WgradProblem& trial) {
+    if (candidate == 0 || !blaslt::run(trial, context)) run_sm90(trial, {}, context);
+  };
+  const bool won = fastest_candidate(problem, 2, run, context) == 0;
+  sm90_won.put(key, won);
+  return won;
+}
+
+bool sm90_takes(const WgradProblem& problem, const WgradExtras& extras, Backend backend,
+                const Context& context) {
+  if (backend == Backend::kBlasLt || !sm90::supports(problem, context)) return false;
+  if (backend == Backend::kSm90) return true;
+  if (problem.flops() < kLeastFlopsForSm90) return false;
+  // After cuBLASLt, each extra would cost a pass of its own.
+  if (extras.bias_grad != nullptr || extras.sq_norm != nullptr) return true;
+  if (problem.out_features() * problem.in_features() >= kLargeGradient) return true;
+  return !wants_tuning(problem) || sm90_wins_race(problem, context);
+}
 #else
-bool sm90_takes(const WgradProblem&, Backend, const Context&) { return false; }
+bool sm90_takes(const WgradProblem&, const WgradExtras&, Backend, const Context&) { return false; }
 void run_sm90(const WgradProblem&, const WgradExtras&, const Context&) {}
 #endif
 
 bool run_product(const WgradProblem& problem, Backend backend, const Context& context) {
-  if (!sm90_takes(problem, backend, context)) return blaslt::run(problem, context);
+  if (!sm90_takes(problem, {}, backend, context)) return blaslt::run(problem, context);
   run_sm90(problem, {}, context);
   return true;
 }
@@ -53,7 +81,7 @@ bool run_product(const WgradProblem& problem, Backend backend, const Context& co
 Outcome wgrad(const WgradProblem& given, const WgradExtras& extras, Backend backend,
               const Context& context) {
   WgradProblem problem = tidied(given);
-  if (sm90_takes(problem, backend, context)) {
+  if (sm90_takes(problem, extras, backend, context)) {
     run_sm90(problem, extras, context);
     return Outcome::kWithExtras;
   }
@@ -63,9 +91,7 @@ Outcome wgrad(const WgradProblem& given, const WgradExtras& extras, Backend back
     std::swap(problem.input, problem.grad_output);
     problem.main_grad = problem.main_grad.transposed();
   }
-  const auto supports = [&](const WgradProblem& panel) {
-    return sm90_takes(panel, backend, context) || blaslt::supports(panel, context);
-  };
+  const auto supports = [&](const WgradProblem& panel) { return blaslt::supports(panel, context); };
   const auto run = [&](const WgradProblem& panel) {
     if (!run_product(panel, backend, context)) throw std::logic_error("a panel lost its algorithm");
   };

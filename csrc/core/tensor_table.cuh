@@ -12,18 +12,9 @@
 
 namespace fused_wgrad {
 
-#ifndef FW_CHUNK
-#define FW_CHUNK 16
-#endif
-#ifndef FW_FLIGHT
-#define FW_FLIGHT 8
-#endif
-#ifndef FW_WARPS
-#define FW_WARPS 4
-#endif
-constexpr int kChunkBytes = FW_CHUNK * 1024;
-constexpr int kVectorsInFlight = FW_FLIGHT;  // for each lane
-constexpr int kChunksPerBlock = FW_WARPS;
+constexpr int kChunkBytes = 16 * 1024;
+constexpr int kVectorsInFlight = 8;  // for each lane
+constexpr int kChunksPerBlock = 4;
 constexpr int kChunkThreads = kChunksPerBlock * kWarpSize;
 
 // Aiming for more, the compiler saves registers by putting off the loads.

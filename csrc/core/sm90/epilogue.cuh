@@ -18,11 +18,10 @@ namespace fused_wgrad::sm90 {
 template <typename Tile>
 class Epilogue {
   static constexpr int kBuffers = Tile::kBuffers;
-  static constexpr int kParked = Tile::kParked;
-  static constexpr int kFirstParked = Tile::kSlices - kParked;
+  static constexpr int kParked = Tile::kSlices - kBuffers;
   static constexpr int kParkedChores = 2 * kParked;
   static constexpr int kChores = kParkedChores + kBuffers;
-  static_assert(kParked <= kBuffers && kFirstParked % kBuffers == 0);
+  static_assert(0 < kParked && kParked <= kBuffers);
 
   struct Strip {
     Corner corner;
@@ -44,8 +43,8 @@ class Epilogue {
   // Called after each of a tile's `steps` steps. The last chore comes early, so that its fetch
   // lands.
   __device__ void do_chores(int step, int steps) {
-    const int turns = kChores + parameters_.slack;
-    while (chore_ < kChores && (chore_ + 1) * steps <= (step + 1) * turns) do_next_chore();
+    constexpr int kTurns = kChores + 3;
+    while (chore_ < kChores && (chore_ + 1) * steps <= (step + 1) * kTurns) do_next_chore();
   }
 
   __device__ void end_tile(float (&sums)[Tile::kSlices * kSliceValues]) {
@@ -58,19 +57,11 @@ class Epilogue {
 #pragma unroll
     for (int slice = 0; slice < kBuffers; ++slice) store(current_, slice, slice);
 #pragma unroll
-    for (int slice = kBuffers; slice < kFirstParked; ++slice) {
-      fetch(current_, slice, slice % kBuffers, kBuffers - 1);
-      merge(sums + slice * kSliceValues, current_, slice % kBuffers);
-      publish();
-      store(current_, slice, slice % kBuffers);
-    }
-#pragma unroll
     for (int i = 0; i < kParked * kSliceValues; ++i) {
-      parked_values_[i] = sums[kFirstParked * kSliceValues + i];
+      parked_values_[i] = sums[kBuffers * kSliceValues + i];
     }
     parked_ = current_;
     chore_ = 0;
-    if (kParked == 0) report_squares();
   }
 
   __device__ void finish() {
@@ -81,7 +72,7 @@ class Epilogue {
  private:
   __device__ void do_next_chore() {
     if (chore_ < kParked) {
-      fetch(parked_, kFirstParked + chore_, chore_, kBuffers - 1 - chore_);
+      fetch(parked_, kBuffers + chore_, chore_, kBuffers - 1 - chore_);
     } else if (chore_ < kParkedChores) {
       send_parked(chore_ - kParked);
     } else {
@@ -98,12 +89,12 @@ class Epilogue {
       if (i == buffer) merge(parked_values_ + i * kSliceValues, parked_, i);
     }
     publish();
-    store(parked_, kFirstParked + buffer, buffer);
+    store(parked_, kBuffers + buffer, buffer);
     if (buffer == kParked - 1) report_squares();
   }
 
   __device__ bool adds_old_values(const Strip& strip) const {
-    return !parameters_.overwrite && !parameters_.add_in_l2 && strip.tile != kInScratch;
+    return !parameters_.overwrite && strip.tile != kInScratch;
   }
 
   __device__ static Corner corner_of(const Strip& strip, int slice) {
@@ -118,7 +109,7 @@ class Epilogue {
         Barrier& fetched = shared_.fetched[warp_][buffer];
         fetched.arrive_expecting(kSliceBytes);
         tma_load(shared_.buffers[warp_][buffer], parameters_.main_grad, corner_of(strip, slice),
-                 fetched, parameters_.keep_load);
+                 fetched);
       }
     }
     __syncwarp();
@@ -166,14 +157,9 @@ class Epilogue {
 
   __device__ void store(const Strip& strip, int slice, int buffer) {
     if (!is_elected()) return;
-    const char* box = shared_.buffers[warp_][buffer];
-    if (strip.tile == kInScratch) {
-      tma_store(box, parameters_.split_scratch, corner_of(strip, slice), Keep::kNormally);
-    } else if (parameters_.add_in_l2) {
-      tma_add(box, parameters_.main_grad, corner_of(strip, slice), parameters_.keep_store);
-    } else {
-      tma_store(box, parameters_.main_grad, corner_of(strip, slice), parameters_.keep_store);
-    }
+    const CUtensorMap& map =
+        strip.tile == kInScratch ? parameters_.split_scratch : parameters_.main_grad;
+    tma_store(shared_.buffers[warp_][buffer], map, corner_of(strip, slice));
   }
 
   __device__ void report_squares() {
@@ -188,7 +174,7 @@ class Epilogue {
   const int warp_, rank_;
 
   Strip current_, parked_;
-  float parked_values_[(kParked ? kParked : 1) * kSliceValues];
+  float parked_values_[kParked * kSliceValues];
   float squares_;                // of the parked strip's slices that have left
   int chore_ = kParkedChores;    // nothing is parked before the first tile
   uint32_t fetch_parities_ = 0;  // a bit for each buffer

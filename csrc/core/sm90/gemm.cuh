@@ -67,15 +67,13 @@ __device__ void produce(typename Tile::Shared& shared, const GemmParameters& par
 #pragma unroll
       for (int box = 0; box < kBlockRows / kBoxFeatures; ++box) {
         const int feature = unit.corner.row + rank * kBlockRows + box * kBoxFeatures;
-        tma_load(stage.grad_output[box], parameters.grad_output, {feature, row, token}, full,
-                 parameters.keep_operand);
+        tma_load(stage.grad_output[box], parameters.grad_output, {feature, row, token}, full);
       }
 #pragma unroll
       for (int box = 0; box < Tile::kColumns / kBoxFeatures; ++box) {
         if (box % kClusterBlocks != rank) continue;
         const int feature = unit.corner.column + box * kBoxFeatures;
-        tma_load_for_both(stage.input[box], parameters.input, {feature, row, token}, full,
-                          parameters.keep_operand);
+        tma_load_for_both(stage.input[box], parameters.input, {feature, row, token}, full);
       }
     }
   }

@@ -21,7 +21,7 @@ template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, size_t shared_bytes,
             const Context& context, const Arguments&... arguments) {
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = knobs[7];
+  overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{dim3(blocks),   dim3(threads), shared_bytes,
                                   context.stream, &overlap,      1};
   GPU_CHECK(cudaLaunchKernelEx(&config, kernel, arguments...));
@@ -81,21 +81,9 @@ void run_schedule(const WgradProblem& problem, const WgradExtras& extras, const 
   parameters.overwrite = problem.overwrite;
   parameters.strip_squares = floats(squares);
   parameters.bias_parts = floats(bias);
-  const Keep keeps[] = {Keep::kNormally, Keep::kBriefly, Keep::kLong};
-  parameters.add_in_l2 = knobs[2] && !problem.overwrite && !extras.sq_norm;
-  parameters.keep_load = keeps[knobs[3]];
-  parameters.keep_store = keeps[knobs[4]];
-  parameters.keep_operand = keeps[knobs[5]];
-  parameters.slack = knobs[6];
-  const int v = knobs[0];
-  const auto gemm =
-      columns == 256 ? (v == 0   ? launch_gemm<Tile<256, 32, 6, 4, 4>>
-                        : v == 1 ? launch_gemm<Tile<256, 64, 3, 4, 4>>
-                        : v == 2 ? launch_gemm<Tile<256, 64, 4, 2, 2>>
-                                 : launch_gemm<Tile<256, 64, 4, 2, 0>>)
-      : columns == 192
-          ? (v == 0 ? launch_gemm<Tile<192, 32, 8, 4, 2>> : launch_gemm<Tile<192, 64, 4, 4, 2>>)
-          : launch_gemm<Tile<128, 64, 6, 2, 2>>;
+  const auto gemm = columns == WideTile::kColumns     ? launch_gemm<WideTile>
+                    : columns == MediumTile::kColumns ? launch_gemm<MediumTile>
+                                                      : launch_gemm<NarrowTile>;
   gemm(problem, parameters, work.clusters, context);
 
   if (split) {
@@ -119,7 +107,6 @@ Schedule unsplit_schedule(const WgradProblem& problem, int columns) {
   schedule.row_tiles = ceil_div(problem.out_features(), kTileRows);
   schedule.column_tiles = ceil_div(problem.in_features(), columns);
   schedule.tile_columns = columns;
-  schedule.band = knobs[1];
   schedule.tokens = problem.tokens();
   schedule.whole_tiles = schedule.tiles();
   schedule.parts = 1;

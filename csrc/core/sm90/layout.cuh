@@ -22,9 +22,6 @@ struct GemmParameters {
   bool overwrite;
   float* strip_squares;  // optional: [tile][strip]
   float* bias_parts;     // optional: [column tile][part][row]
-  bool add_in_l2;
-  Keep keep_load, keep_store, keep_operand;
-  int slack;
 };
 
 struct BiasPlace {
@@ -41,13 +38,12 @@ struct alignas(16) Assignment {
 };
 constexpr int kInScratch = -1;
 
-template <int kColumns_, int kStepTokens_, int kStages_, int kBuffers_, int kParked_>
+template <int kColumns_, int kStepTokens_, int kStages_, int kBuffers_>
 struct Tile {
   static constexpr int kColumns = kColumns_;
   static constexpr int kStepTokens = kStepTokens_;
   static constexpr int kStages = kStages_;
   static constexpr int kBuffers = kBuffers_;
-  static constexpr int kParked = kParked_;
   static constexpr int kSlices = kColumns / kSliceColumns;
   static constexpr int kMmasPerStep = kStepTokens / kMmaTokens;
   static constexpr int kBoxBytes = kStepTokens * kSwizzleBytes;
@@ -67,6 +63,12 @@ struct Tile {
     Barrier fetched[kConsumerWarps][kBuffers];
   };
 };
+
+// Columns, tokens in a stage, stages, and epilogue buffers for each warp. The wide tile has short
+// stages because its buffers leave room for only three long ones.
+using WideTile = Tile<256, 32, 6, 4>;
+using MediumTile = Tile<192, 64, 4, 4>;
+using NarrowTile = Tile<128, 64, 6, 2>;
 
 // A position in the ring of stages.
 template <int kStages>

@@ -78,51 +78,31 @@ struct Corner {
   int column, row, slab;
 };
 
-// Eviction priorities in L2.
-enum class Keep : uint64_t {
-  kNormally = 0x1000000000000000,
-  kBriefly = 0x12F0000000000000,
-  kLong = 0x14F0000000000000
-};
-
-__device__ inline void tma_load(void* box, const CUtensorMap& map, Corner at, Barrier& landed,
-                                Keep keep) {
+__device__ inline void tma_load(void* box, const CUtensorMap& map, Corner at, Barrier& landed) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "r"(landed.address()),
-      "l"(static_cast<uint64_t>(keep))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "r"(landed.address())
       : "memory");
 }
 
 // Loads into the same place in both blocks of the cluster, and tells each block's own barrier.
 __device__ inline void tma_load_for_both(void* box, const CUtensorMap& map, Corner at,
-                                         Barrier& landed, Keep keep) {
+                                         Barrier& landed) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
-          shared_address(box)),
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(box)),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "r"(landed.address()),
-      "h"(uint16_t{0b11}), "l"(static_cast<uint64_t>(keep))
+      "h"(uint16_t{0b11})
       : "memory");
 }
 
-__device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at, Keep keep) {
+__device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%1, {%2, %3, %4}], [%0], %5;\n"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
+      " [%1, {%2, %3, %4}], [%0];\n"
       "cp.async.bulk.commit_group;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "l"(static_cast<uint64_t>(keep))
-      : "memory");
-}
-
-// As tma_store, but L2 adds the box to what is there.
-__device__ inline void tma_add(const void* box, const CUtensorMap& map, Corner at, Keep keep) {
-  asm volatile(
-      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint"
-      " [%1, {%2, %3, %4}], [%0], %5;\n"
-      "cp.async.bulk.commit_group;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "l"(static_cast<uint64_t>(keep))
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab)
       : "memory");
 }
 

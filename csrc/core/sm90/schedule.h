@@ -13,6 +13,7 @@ constexpr int kTileRows = kClusterBlocks * kBlockRows;
 constexpr int kStripRows = 16;  // one warp's share of a tile
 constexpr int kStripsPerTile = kTileRows / kStripRows;
 constexpr int kSplitGrain = 64;  // parts are whole multiples of this many tokens
+constexpr int kBandTiles = 8;    // about the square root of the number of clusters
 constexpr int kNotSplit = -1;
 
 struct TokenRange {
@@ -72,7 +73,6 @@ struct SplitTile {
 
 struct Schedule {
   int row_tiles, column_tiles, tile_columns;
-  int band;
   // A dense layer's first `whole_tiles` tiles take all tokens, and each later one is cut in
   // `parts`.
   int tokens, whole_tiles, parts;
@@ -91,10 +91,12 @@ struct Schedule {
 
   // Tiles snake through bands of rows, so that those in progress share their operands in L2.
   constexpr TileCorner corner_of(int tile) const {
-    const int band_index = tile / (band * column_tiles), within = tile % (band * column_tiles);
-    const int rows_left = row_tiles - band_index * band, rows = rows_left < band ? rows_left : band;
+    const int band_index = tile / (kBandTiles * column_tiles),
+              within = tile % (kBandTiles * column_tiles);
+    const int rows_left = row_tiles - band_index * kBandTiles,
+              rows = rows_left < kBandTiles ? rows_left : kBandTiles;
     const int column = band_index % 2 ? column_tiles - 1 - within / rows : within / rows;
-    return {(band_index * band + within % rows) * kTileRows, column * tile_columns};
+    return {(band_index * kBandTiles + within % rows) * kTileRows, column * tile_columns};
   }
 
   constexpr Unit unit(int index) const {

@@ -7,8 +7,6 @@
 
 namespace fused_wgrad::sm90 {
 
-extern int knobs[16];
-
 struct Tiling {
   int columns;  // 128, 192 or 256
   int parts;    // along tokens, for the tiles that do not fill a wave

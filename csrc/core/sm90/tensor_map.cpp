@@ -1,5 +1,4 @@
 #include "tensor_map.h"
-#include "sm90.h"
 
 namespace fused_wgrad::sm90 {
 namespace {
@@ -33,8 +32,7 @@ CUtensorMap map_slabs(const Slabs& slabs, int box_rows) {
   const auto encode = [&] {
     return encoder()(&map, type, 3, matrix.data, sizes, strides, box, every_element,
                      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                     CUtensorMapL2promotion(element == 4 ? knobs[8] : knobs[9]),
-                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = encode();
   if (result == CUDA_ERROR_INVALID_CONTEXT) {

@@ -59,8 +59,6 @@ bool fits_tma(const Matrix& matrix) {
 
 }  // namespace
 
-int knobs[16] = {0, 8, 0, 0, 0, 0, 3, 1, 2, 2};
-
 bool supports(const WgradProblem& problem, const Context& context) {
   // Rows of main_grad are written in whole vectors.
   return problem.input.dtype != DType::kFloat32 && problem.main_grad.dtype == DType::kFloat32 &&
