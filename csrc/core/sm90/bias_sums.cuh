@@ -25,7 +25,7 @@ class BiasSums {
     mma_begin();
 #pragma unroll
     for (int i = 0; i < Tile::kMmasPerStep; ++i) {
-      mma<kType>(sums_, grad_output + i * kNextTokens, ones, true);
+      mma<kType>(sums_, grad_output + i * kNextTokens, ones);
     }
   }
 
@@ -34,8 +34,9 @@ class BiasSums {
     pin(sums_);
     const auto [offset, slots] = shared_.bias_places[warp_];
     __syncwarp();
-    if (lane_index() % 4 != 0) return;
-    float* rows = parameters.bias_parts + offset + warp_ * kStripRows + lane_index() / 4;
+    const int lane = lane_read_anew();
+    if (lane % 4 != 0) return;
+    float* rows = parameters.bias_parts + offset + warp_ * kStripRows + lane / 4;
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot, rows += parameters.schedule.row_tiles * kTileRows) {
       rows[0] = slot == 0 ? sums_[0] : 0.0f;

@@ -116,9 +116,9 @@ class Epilogue {
   }
 
   // Where this thread's accumulators 2 * pair and 2 * pair + 1 of a slice lie in a buffer.
-  __device__ float2& pair_in(int buffer, int pair) {
-    const int row = lane_index() / 4 + 8 * (pair % 2);
-    const int column = 8 * (pair / 2) + 2 * (lane_index() % 4);
+  __device__ float2& pair_in(int buffer, int lane, int pair) {
+    const int row = lane / 4 + 8 * (pair % 2);
+    const int column = 8 * (pair / 2) + 2 * (lane % 4);
     const int swizzled = column * sizeof(float) ^ row % 8 * kVectorBytes;
     return reinterpret_cast<float2&>(
         shared_.buffers[warp_][buffer][row * kSwizzleBytes + swizzled]);
@@ -131,18 +131,20 @@ class Epilogue {
       shared_.fetched[warp_][buffer].wait(fetch_parities_ >> buffer & 1);
       fetch_parities_ ^= 1 << buffer;
     }
+    const int lane = lane_read_anew();
     constexpr int kPairsAtOnce = 4;  // hides the latency of loads, within the registers left
     float even = 0, odd = 0;
 #pragma unroll
     for (int first = 0; first < kSliceValues / 2; first += kPairsAtOnce) {
       float2 old[kPairsAtOnce];
 #pragma unroll
-      for (int i = 0; i < kPairsAtOnce; ++i) old[i] = adds ? pair_in(buffer, first + i) : float2{};
+      for (int i = 0; i < kPairsAtOnce; ++i)
+        old[i] = adds ? pair_in(buffer, lane, first + i) : float2{};
 #pragma unroll
       for (int i = 0; i < kPairsAtOnce; ++i) {
         const int pair = first + i;
         const float2 updated{old[i].x + values[2 * pair], old[i].y + values[2 * pair + 1]};
-        pair_in(buffer, pair) = updated;
+        pair_in(buffer, lane, pair) = updated;
         even = fmaf(updated.x, updated.x, even);
         odd = fmaf(updated.y, updated.y, odd);
       }

@@ -98,10 +98,11 @@ __device__ void consume(typename Tile::Shared& shared, const GemmParameters& par
     shared.full[ring.stage].wait(ring.parity);
     const Assignment assignment = shared.assignments[ring.stage];
     const int steps = uniform(assignment.steps);
-    if (steps == 0) break;
+    if (steps <= 0) break;
     epilogue.begin_tile(assignment);
     std::conditional_t<kWithBias, BiasSums<Tile, kType>, NoBias> bias(shared, assignment, warp);
-    float sums[Tile::kSlices * kSliceValues];
+    float sums[Tile::kSlices * kSliceValues] = {};
+    pin(sums);
 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -114,7 +115,7 @@ __device__ void consume(typename Tile::Shared& shared, const GemmParameters& par
       mma_begin();
 #pragma unroll
       for (int i = 0; i < Tile::kMmasPerStep; ++i) {
-        mma<kType>(sums, left + i * kNextTokens, right + i * kNextTokens, step > 0 || i > 0);
+        mma<kType>(sums, left + i * kNextTokens, right + i * kNextTokens);
       }
       mma_commit();
       mma_wait_except<1>();

@@ -27,6 +27,13 @@ __device__ inline bool is_elected() {
 // Tells the compiler that all lanes hold this value, so that it needs one register for the warp.
 __device__ inline int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
+// Values derived from this are computed where they are used, not kept in registers across a loop.
+__device__ inline int lane_read_anew() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % 32;
+}
+
 // A phase ends when the set number of threads have arrived and all announced bytes have landed.
 class Barrier {
  public:

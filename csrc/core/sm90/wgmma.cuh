@@ -36,7 +36,8 @@ __device__ void mma_wait_except() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLatest) : "memory");
 }
 
-// The compiler does not know that the tensor cores write late: keep its reads after this point.
+// The compiler does not know when the tensor cores work: keep its own accesses to their side of
+// this.
 template <int kCount>
 __device__ void pin(float (&accumulators)[kCount]) {
 #pragma unroll
@@ -59,32 +60,27 @@ __device__ void pin(float (&accumulators)[kCount]) {
 #define BIND_16(at) BIND_4(at), BIND_4(at + 4), BIND_4(at + 8), BIND_4(at + 12)
 #define BIND_32(at) BIND_16(at), BIND_16(at + 16)
 
-// The last four arguments scale both operands by 1 and mark both as transposed.
-#define MMA_AS(type, shape, names, operands, keep_name, ...)                     \
-  asm volatile("{\n"                                                             \
-               ".reg .pred keep;\n"                                              \
-               "setp.ne.b32 keep, " keep_name ", 0;\n"                           \
-               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type       \
-               " {" names "}, " operands ", keep, 1, 1, 1, 1;\n"                 \
-               "}"                                                               \
-               : __VA_ARGS__ : "l"(left), "l"(right), "r"(int{keep}))
+// The five ones say: add to the sums, scale neither operand, and transpose both.
+#define MMA_AS(type, shape, names, operands, ...)                                \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type       \
+               " {" names "}, " operands ", 1, 1, 1, 1, 1;"                      \
+               : __VA_ARGS__ : "l"(left), "l"(right))
 #define MMA(...)                                                                 \
   if constexpr (kType == DType::kBFloat16) { MMA_AS("bf16", __VA_ARGS__); }      \
   else { MMA_AS("f16", __VA_ARGS__); }
 
-// Queues sums = left^T @ right + (keep ? sums : 0), for a right operand of 2 * kCount columns.
+// Queues sums += left^T @ right, for a right operand of 2 * kCount columns.
 template <DType kType, int kCount>
-__device__ void mma(float (&sums)[kCount], uint64_t left, uint64_t right, bool keep) {
+__device__ void mma(float (&sums)[kCount], uint64_t left, uint64_t right) {
   if constexpr (kCount == 128) {
-    MMA("m64n256k16", NAMES_0_127, "%128, %129", "%130",
-        BIND_32(0), BIND_32(32), BIND_32(64), BIND_32(96))
+    MMA("m64n256k16", NAMES_0_127, "%128, %129", BIND_32(0), BIND_32(32), BIND_32(64), BIND_32(96))
   } else if constexpr (kCount == 96) {
-    MMA("m64n192k16", NAMES_0_95, "%96, %97", "%98", BIND_32(0), BIND_32(32), BIND_32(64))
+    MMA("m64n192k16", NAMES_0_95, "%96, %97", BIND_32(0), BIND_32(32), BIND_32(64))
   } else if constexpr (kCount == 64) {
-    MMA("m64n128k16", NAMES_0_63, "%64, %65", "%66", BIND_32(0), BIND_32(32))
+    MMA("m64n128k16", NAMES_0_63, "%64, %65", BIND_32(0), BIND_32(32))
   } else {
     static_assert(kCount == 4);
-    MMA("m64n8k16", "%0, %1, %2, %3", "%4, %5", "%6", BIND_4(0))
+    MMA("m64n8k16", "%0, %1, %2, %3", "%4, %5", BIND_4(0))
   }
 }
 // clang-format on
