@@ -91,15 +91,20 @@ def _has_grouped_mm(rows: Tensor, matrices: Tensor) -> bool:
     )
 
 
+def _packed(rows: Tensor) -> Tensor:
+    """A copy, if need be, costs less than losing the kernels that read the offsets on the GPU."""
+    if not is_plain(rows) or (rows.is_contiguous() and rows.data_ptr() % 16 == 0):
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
 def _multiply(rows: Tensor, matrices: Tensor, offs: Tensor) -> Tensor:
     if not _has_grouped_mm(rows, matrices) or offs.is_cpu:
         return _multiply_each(rows, matrices, offs)
-    if not rows.is_contiguous() or rows.data_ptr() % 16:
-        rows = rows.clone(memory_format=torch.contiguous_format)
     ends = _reference.clamped(offs, len(rows)).int()
     # Torch leaves the rows past the last offset unwritten.
     unwritten = torch.arange(len(rows), device=rows.device) >= ends[-1]
-    return torch._grouped_mm(rows, matrices, ends).masked_fill_(unwritten[:, None], 0)
+    return torch._grouped_mm(_packed(rows), matrices, ends).masked_fill_(unwritten[:, None], 0)
 
 
 class _FusedGroupedLinear(torch.autograd.Function):
@@ -115,6 +120,7 @@ class _FusedGroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, operand, offs = ctx.saved_tensors
+        grad_output = _packed(grad_output)
         weight, grad_input, grad_weight = ctx.weight, None, None
         if operand is not None and torch.is_grad_enabled():  # double backward must reach the weight
             grad_input = _multiply_each(grad_output, weight.to(operand.dtype), offs)
@@ -122,9 +128,9 @@ class _FusedGroupedLinear(torch.autograd.Function):
             grad_input = _multiply(grad_output, operand, offs)
         route = _destination.choose(weight, ctx.next_functions[2][0], grad_output)
         if isinstance(route, InPlace):
-            grad_weight = _accumulate(input, grad_output, offs, route)
+            grad_weight = _accumulate(_packed(input), grad_output, offs, route)
         elif route is Route.ORDINARY:
-            grad_weight = _ordinary_gradient(input, grad_output, offs, weight)
+            grad_weight = _ordinary_gradient(_packed(input), grad_output, offs, weight)
         return grad_input, None, grad_weight, None
 
 
