@@ -11,6 +11,9 @@ from . import _ddp, _extension, _gradients, _megatron
 
 Node = Any  # an autograd node
 
+# torch.accelerator.current_stream, less the parsing of its argument. It runs twice a parameter.
+_current_stream = torch._C._accelerator_getStream
+
 
 class Route(enum.Enum):
     UNWANTED = enum.auto()  # this backward pass does not need the gradient
@@ -25,6 +28,7 @@ class InPlace:
     buffer: Tensor
     overwrite: bool
     is_main_grad: bool
+    watch: _gradients.Watch | None = None
 
     def commit(self) -> Tensor | None:
         """Returns what autograd is to be given in place of the gradient."""
@@ -32,9 +36,9 @@ class InPlace:
             if self.overwrite:
                 self.parameter.grad = self.buffer
             return None
-        if _megatron.manages(self.parameter):
+        if self.watch is None:
             return _megatron.placeholder_gradient(self.parameter)
-        _gradients.watch(self.parameter).written = True
+        self.watch.note_write(self.buffer)
         return None
 
 
@@ -61,15 +65,18 @@ def choose(parameter: Tensor, accumulator: Node, grad_output: Tensor) -> InPlace
 
     if main_grad is not None:
         chosen = InPlace(parameter, main_grad, _megatron.overwrites(parameter), is_main_grad=True)
-    elif parameter.grad is not None:
-        chosen = InPlace(parameter, parameter.grad, overwrite=False, is_main_grad=False)
+        if not _megatron.manages(parameter):
+            chosen.watch = _gradients.watch(parameter)
+            chosen.overwrite = chosen.overwrite or chosen.watch.stale
+    elif (grad := parameter.grad) is not None:
+        chosen = InPlace(parameter, grad, overwrite=False, is_main_grad=False)
     else:
         fresh = torch.empty_like(parameter, dtype=parameter.grad_dtype or parameter.dtype)
         chosen = InPlace(parameter, fresh, overwrite=True, is_main_grad=False)
     if not _can_take_product(chosen, grad_output.dtype):
         return Route.ORDINARY
     if parameter.is_cuda:
-        _order_streams(accumulator, parameter.device)
+        _order_streams(accumulator, parameter.get_device())
     return chosen
 
 
@@ -103,16 +110,16 @@ class _LastWriter:
         self.stream = stream
 
     def __call__(self, *_: object) -> None:
-        current = torch.accelerator.current_stream(self.stream.device_index)
+        current = _current_stream(self.stream.device_index)
         if current != self.stream:
             current.wait_stream(self.stream)
             self.stream = current
 
 
-def _order_streams(accumulator: Node, device: torch.device) -> None:
+def _order_streams(accumulator: Node, device: int) -> None:
     writer = accumulator.metadata.get("fused_wgrad")
     if writer is None:
-        writer = _LastWriter(torch.accelerator.current_stream(device.index))
+        writer = _LastWriter(_current_stream(device))
         accumulator.metadata["fused_wgrad"] = writer
         accumulator.register_prehook(writer)
     else:

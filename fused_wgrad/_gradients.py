@@ -4,15 +4,24 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable
+from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _checks, _ddp, _extension, _ledger
+from . import _checks, _ddp, _extension, _ledger, _writes
 
 # Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
 _ALIGNMENT = 64
+
+
+class Averager(Protocol):
+    """Averages gradients over data-parallel ranks."""
+
+    is_current: bool
+
+    def average(self) -> object: ...
 
 
 class Watch:
@@ -23,20 +32,33 @@ class Watch:
 
     def __init__(self) -> None:
         self.folds = False
-        self.written = False  # since the optimizer last cleared it
+        self.written = False  # by autograd, since it was last cleared
+        self.stale = False  # cleared lazily: it counts as zero, whatever it holds
+        self.replayed = False  # a CUDA graph writes to it, unseen
+        self.averager: Averager | None = None
         self._left_in_grad: weakref.ref[Tensor] | None = None
 
     def __call__(self, parameter: Tensor) -> None:
         """Runs after autograd has updated `.grad`."""
-        if main_grad_of(parameter) is None:
+        if parameter.grad is None or main_grad_of(parameter) is None:
             return
         _ddp.refuse_main_grad(parameter)
-        if parameter.grad is None:
-            return
         if self.folds and not torch.is_grad_enabled():  # enabled under create_graph
             fold(parameter)
         else:
             self._left_in_grad = weakref.ref(parameter.grad)
+
+    def note_write(self, main_grad: Tensor) -> None:
+        if _writes.is_captured(main_grad):
+            if self.stale:
+                raise RuntimeError(
+                    "a backward pass cannot be captured after zero_grad(lazy=True), since every "
+                    "replay would overwrite main_grad. Call zero_grad() before capturing."
+                )
+            self.replayed = True
+        self.written, self.stale = True, False
+        if self.averager is not None:
+            self.averager.is_current = False
 
     def grad_is_partial(self, parameter: Tensor) -> bool:
         """False if the user has put the gradient into `.grad`, for an optimizer to read."""
@@ -62,13 +84,41 @@ def watch(parameter: Tensor) -> Watch:
     if found is None:
         found = Watch()
         parameter.register_post_accumulate_grad_hook(found)
-        _guard_optimizers()
+        _guard_torch()
     return found
 
 
 @functools.cache
-def _guard_optimizers() -> None:
+def _guard_torch() -> None:
+    """Torch's optimizers and `Module.zero_grad` know only `.grad`."""
     register_optimizer_step_pre_hook(_refuse_bare_optimizer)
+    stock = nn.Module.zero_grad
+
+    # It has no hook, and unaided it would let main_grad pile up from step to step.
+    @functools.wraps(stock)
+    def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
+        stock(self, set_to_none)
+        clear([p for p in self.parameters() if main_grad_of(p) is not None], set_to_none)
+
+    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
+
+
+def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -> None:
+    """Zeroes each `main_grad` that is in our care, or with `lazy` has the next write replace it."""
+    to_zero = []
+    for parameter in parameters:
+        main_grad, found = main_grad_of(parameter), find_watch(parameter)
+        if main_grad is None or found is None:
+            continue
+        _ledger.before_write(parameter)
+        found.written = found.written and not set_to_none
+        found.stale = lazy and not found.replayed and not _writes.is_captured(main_grad)
+        if found.averager is not None:
+            found.averager.is_current = False
+        if not found.stale:
+            to_zero.append(main_grad)
+    if to_zero:
+        torch._foreach_zero_(to_zero)
 
 
 def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -97,26 +147,56 @@ def _grad_is_main_grad(parameter: Tensor) -> bool:
 
 def fold(parameter: Tensor) -> None:
     """Moves `.grad`, which exists, into `main_grad`, which does too."""
-    main_grad = main_grad_of(parameter)
-    assert main_grad is not None and parameter.grad is not None
+    main_grad, grad = main_grad_of(parameter), parameter.grad
+    assert main_grad is not None and grad is not None
+    if main_grad.device != grad.device:
+        raise RuntimeError(
+            f"a parameter of shape {tuple(parameter.shape)} is on {grad.device}, but its main_grad "
+            f"is on {main_grad.device}. Move the model first, and attach main_grads after."
+        )
     _ledger.before_write(parameter)
-    if found := find_watch(parameter):
-        found.written = True
-    if not _grad_is_main_grad(parameter):
-        with torch.no_grad():
-            main_grad.add_(parameter.grad)
-        parameter.grad = None
+    found = find_watch(parameter)
+    stale = found is not None and found.stale
+    if found is not None:
+        found.note_write(main_grad)
+    if _grad_is_main_grad(parameter):
+        return
+    with torch.no_grad():
+        if not stale:
+            main_grad.add_(grad)
+        elif grad.is_sparse:
+            main_grad.zero_().add_(grad)
+        else:
+            main_grad.copy_(grad)
+    parameter.grad = None
 
 
-def whole_gradient(parameter: Tensor) -> Tensor | None:
-    """The one tensor that holds all of the gradient, after folding if need be."""
-    main_grad = getattr(parameter, "main_grad", None)
-    if main_grad is None:
-        return parameter.grad
+def settle(parameter: Tensor) -> Watch | None:
+    """Makes `main_grad`, which exists, hold all of this rank's gradient and nothing else."""
     _ddp.refuse_main_grad(parameter)
     if parameter.grad is not None:
         fold(parameter)
+    found = find_watch(parameter)
+    if found is not None and found.stale:
+        parameter.main_grad.zero_()  # type: ignore[attr-defined]
+        found.stale = False
+    return found
+
+
+def whole_gradient(parameter: Tensor) -> Tensor | None:
+    """The one tensor that holds all of the gradient, after folding and averaging if need be."""
+    main_grad = getattr(parameter, "main_grad", None)
+    if main_grad is None:
+        return parameter.grad
+    found = settle(parameter)
+    if found is not None and found.averager is not None and not found.averager.is_current:
+        found.averager.average()
     return main_grad
+
+
+def padded_size(tensor: Tensor) -> int:
+    """Its share of a flat buffer."""
+    return math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT
 
 
 def unique(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -136,7 +216,7 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
     trainable = [parameter for parameter in given if parameter.requires_grad]
     for parameter in trainable:
         _check_attachable(parameter, trainable[0].device)
-    sizes = [math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT for parameter in trainable]
+    sizes = list(map(padded_size, trainable))
     device = (trainable or given)[0].device if given else None
     flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
 
@@ -146,13 +226,15 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
         strides = torch.empty_like(parameter, device="meta").stride()
         view = flat.as_strided(parameter.shape, strides, start)
         start += size
-        old = main_grad_of(parameter)
+        found = watch(parameter)
+        old = None if found.stale else main_grad_of(parameter)
         for existing in (old, None if _grad_is_main_grad(parameter) else parameter.grad):
             if existing is not None:
                 view.add_(existing.detach().to(view.device))
+        found.written = found.written or parameter.grad is not None
+        found.folds, found.stale = True, False
         parameter.grad = None
         parameter.main_grad = view  # type: ignore[attr-defined]
-        watch(parameter).folds = True
     return flat
 
 

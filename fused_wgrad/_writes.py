@@ -1,0 +1,31 @@
+"""Notices writes to a tensor's memory, including those that leave `_version` alone.
+
+Fused optimizers, collectives and writes through `.data` do not bump the version, but all of them
+ask the storage for a writable pointer, and that ends its copy-on-write state. With no clone alive,
+ending that state copies nothing. A CUDA graph's replay asks for no pointer, and is not seen.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def stamp(tensor: Tensor) -> object:
+    """Equal to an earlier stamp only if nothing can have changed the tensor since."""
+    storage: Any = tensor.untyped_storage()
+    # Tensors may share a storage, so the epoch is kept there.
+    if not torch._C._is_cow_tensor(tensor) or not hasattr(storage, "_fused_wgrad_epoch"):  # type: ignore[attr-defined]
+        if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
+            return object()  # NumPy, a mapped file or another process has the memory too
+        try:
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:  # not every allocator supports it
+            return object()
+        storage._fused_wgrad_epoch = object()
+    return storage._fused_wgrad_epoch, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on this tensor is being recorded in a CUDA graph, to be repeated unseen."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
