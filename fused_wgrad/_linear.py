@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _destination, _extension, _ledger, _reference, _wgrad
+from . import _casts, _checks, _destination, _extension, _ledger, _reference, _wgrad
 from ._destination import InPlace, Node, Route, is_plain
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
@@ -15,8 +15,12 @@ _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 class Linear(nn.Linear):
     """An `nn.Linear` that calls `fused_wgrad.linear`."""
 
+    # Set by `convert`.
+    _fuse_compiled = False
+    _reuse_casts = False
+
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return affine(input, self.weight, self.bias, False, self._fuse_compiled, self._reuse_casts)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -24,52 +28,141 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Where writing in place could be wrong, the gradient goes through autograd as usual.
     """
-    if not can_fuse(input, weight, bias) or weight.dim() != 2:
-        return F.linear(input, weight, bias)
-    return _FusedLinear.apply(*autocast_operands(input, weight), weight, bias)
+    return affine(input, weight, bias, False, False, False)
 
 
-def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    fuse_compiled: bool,
+    reuse_casts: bool,
+) -> Tensor:
+    """`linear`, with `convert`'s options. A `transposed` weight is `(in_features, out_features)`."""
+    if not weight.requires_grad:
+        if reuse_casts and weight.dtype is torch.float32 and _is_ordinary_call(input, weight):
+            dtype = _autocast_dtype(weight)
+            weight = weight if dtype is None else _casts.reused(weight, dtype)
+    elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
+        input, operand = autocast_operands(input, weight, reuse_casts)
+        if transposed:
+            operand = operand.t()
+        saver = None
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            saver = _SaveFirst.apply(input, operand, weight)
+        return _apply_fused(input, operand, weight, bias, saver, transposed)
+    elif fuse_compiled and _is_compiling(input, weight, bias):
+        dtype = _autocast_dtype(weight)
+        operand = weight.detach().t() if transposed else weight.detach()
+        if dtype is not None and weight.dtype is not torch.float64:
+            input, operand = input.to(dtype), operand.to(dtype)
+        return _CompiledLinear.apply(input, operand, weight, bias, transposed)
+    return F.linear(input, weight.t() if transposed else weight, bias)
+
+
+def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> bool:
+    return (
+        weight.requires_grad
+        and _is_ordinary_call(input, weight)
+        and weight.is_leaf
+        and weight.dtype in _FUSED_DTYPES
+        and weight.numel() > 0
+        and (
+            bias is None
+            or (
+                is_plain(bias)
+                and bias.shape == (weight.shape[1:] if transposed else weight.shape[:1])
+            )
+        )
+    )
+
+
+def _is_ordinary_call(input: Tensor, weight: Tensor) -> bool:
+    """Eager, recorded for reverse mode alone, and on plain tensors."""
     return (
         not torch.compiler.is_dynamo_compiling()
         and torch.is_grad_enabled()
         and is_plain(input)
         and is_plain(weight)
-        and weight.requires_grad
-        and weight.is_leaf
-        and weight.dtype in _FUSED_DTYPES
-        and weight.numel() > 0
         and not input.is_nested
-        and (bias is None or (is_plain(bias) and bias.shape == weight.shape[:1]))
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
         and not torch._C._is_tracing()
     )
 
 
-def autocast_operands(input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def _is_compiling(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether torch.compile is tracing a call on parameters, which its backward can find again."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and torch.is_grad_enabled()
+        and not input.is_nested
+        and type(weight) is nn.Parameter
+        and (bias is None or type(bias) is nn.Parameter)
+    )
+
+
+def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
+    device = "cuda" if weight.is_cuda else weight.device.type
+    if (device == "cuda" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(
+        device
+    ):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def autocast_operands(
+    input: Tensor, weight: Tensor, reuse_casts: bool = False
+) -> tuple[Tensor, Tensor]:
     """The two as autocast would cast them. No gradient flows through the weight's cast."""
-    device = weight.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    dtype = _autocast_dtype(weight)
+    if dtype is None:
         return input, weight.detach()
-    dtype = torch.get_autocast_dtype(device)
-    if input.dtype in _extension.KERNEL_DTYPES:
+    if input.dtype is not dtype and input.dtype in _extension.KERNEL_DTYPES:
         input = input.to(dtype)
     if weight.dtype is dtype or weight.dtype is torch.float64:
         return input, weight.detach()
+    if reuse_casts:
+        return input, _casts.reused(weight, dtype)
     # This einsum is the identity, but autocast casts for it through its cache. So a weight that is
     # used twice is cast and kept once, as in stock PyTorch.
-    return input, torch.einsum("...->...", weight).detach().to(dtype)
+    operand = torch._VF.einsum("...->...", (weight,)).detach()  # type: ignore[attr-defined]
+    return input, operand if operand.dtype is dtype else operand.to(dtype)
+
+
+class _SaveFirst(torch.autograd.Function):
+    """Saves `_FusedLinear`'s tensors for it, before the GEMM rather than after.
+
+    Checkpointing stops recomputing at the last tensor saved, which spares a block's last GEMM.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, operand: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
+        ctx.set_materialize_grads(False)
+        return input.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[None, None, None]:
+        return None, None, None
 
 
 class _FusedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Tensor | None
+        ctx: Any,
+        input: Tensor,
+        operand: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        saver: Tensor | None,
+        transposed: bool,
     ) -> Tensor:
-        ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
+        if saver is None:
+            ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
         # Checkpointing and offloading hand back saved tensors without their attributes.
-        ctx.weight, ctx.bias = weight, bias
+        ctx.layer = weight, bias, transposed, saver is not None
         ctx.set_materialize_grads(False)
         # The result may be a view, and a Function's views cannot be changed in place.
         return F.linear(input, operand, None if bias is None else bias.detach()).detach()
@@ -77,17 +170,56 @@ class _FusedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
-            return None, None, None, None
-        input, operand = ctx.saved_tensors
-        rows = _reference.as_rows(grad_output)
+            return None, None, None, None, None, None
+        weight, bias, transposed, has_saver = ctx.layer
+        edges = ctx.next_functions  # one for each argument that is a tensor
+        input, operand = (edges[-1][0] if has_saver else ctx).saved_tensors
         grad_input = None
-        if ctx.needs_input_grad[0]:
+        if operand is not None:
             if torch.is_grad_enabled():  # double backward must reach the weight
-                operand = ctx.weight.to(operand.dtype)
-            grad_input = rows.mm(operand).view(input.shape)
-        accumulators = [node for node, _ in ctx.next_functions[2:]]
-        gradients = parameter_gradients(input, rows, ctx.weight, ctx.bias, *accumulators)
-        return grad_input, None, *gradients
+                operand = (weight.t() if transposed else weight).to(operand.dtype)
+            if not grad_output.is_contiguous():  # both products would copy it
+                grad_output = _reference.as_rows(grad_output)
+                grad_input = grad_output.mm(operand).view(input.shape)
+                input = _reference.as_rows(input)
+            else:
+                grad_input = grad_output.matmul(operand)
+        accumulators = edges[2][0], None if bias is None else edges[3][0]
+        grad_weight, grad_bias = parameter_gradients(
+            input, grad_output, weight, bias, *accumulators, 0, transposed
+        )
+        return grad_input, None, grad_weight, grad_bias, None, None
+
+
+# Function.apply first looks for torch.func's wrappers, which can_fuse has ruled out.
+_apply_fused = super(torch.autograd.Function, _FusedLinear).apply  # type: ignore[misc]
+
+
+class _CompiledLinear(torch.autograd.Function):
+    """What `fuse_compiled` traces. Its backward leaves the parameters to an opaque operator."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        operand: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(input, operand, weight, bias)
+        ctx.transposed = transposed
+        # The copy, which the compiler drops, is not a view and so may be changed in place.
+        return F.linear(input, operand, bias).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        input, operand, weight, bias = ctx.saved_tensors
+        trained_bias = bias if ctx.needs_input_grad[3] else None
+        torch.ops.fused_wgrad.linear_backward(
+            input, grad_output, weight, trained_bias, ctx.transposed
+        )
+        return grad_output.matmul(operand), None, None, None, None
 
 
 def parameter_gradients(
@@ -98,46 +230,80 @@ def parameter_gradients(
     weight_accumulator: Node,
     bias_accumulator: Node = None,
     sm_margin: int = 0,
+    transposed: bool = False,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Accumulates a layer's gradients, and returns what backward is to return for the two."""
-    input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
+    if input.dim() != grad_output.dim():
+        input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
     for_weight = _destination.choose(weight, weight_accumulator, grad_output)
     for_bias: InPlace | Route = Route.UNWANTED
     if bias is not None:
         for_bias = _destination.choose(bias, bias_accumulator, grad_output)
+    right, left = (grad_output, input) if transposed else (input, grad_output)
 
     grad_weight = grad_bias = fused_bias = None
     if isinstance(for_weight, InPlace):
-        if isinstance(for_bias, InPlace) and for_bias.overwrite == for_weight.overwrite:
-            fused_bias = for_bias.buffer
+        if isinstance(for_bias, InPlace) and not transposed:  # the GEMM sums its left operand
+            fused_bias = for_bias.buffer if for_bias.overwrite == for_weight.overwrite else None
         ledger = _ledger.before_write(weight)
         slot = ledger.slot(weight) if ledger else None
-        has_sum = _wgrad.accumulate(
-            input,
-            grad_output,
-            for_weight.buffer,
-            fused_bias,
-            slot,
-            for_weight.overwrite,
-            "auto",
-            sm_margin,
-        )
+        has_sum = _accumulate(right, left, for_weight, fused_bias, slot, sm_margin)
         if ledger and has_sum:
             ledger.record(weight, for_weight.buffer)
         grad_weight = for_weight.commit()
     elif for_weight is Route.ORDINARY:
-        grad_weight = _ordinary_weight_gradient(input, grad_output, weight)
+        grad_weight = _ordinary_weight_gradient(right, left, weight)
 
     if isinstance(for_bias, InPlace):
         if fused_bias is None:
+            _checks.check_gradient("bias_grad", for_bias.buffer, grad_output.shape[-1:], input)
             _reference.bias_grad(grad_output, for_bias.buffer, for_bias.overwrite)
         grad_bias = for_bias.commit()
     elif for_bias is Route.ORDINARY:
-        grad_bias = grad_output.sum(0, dtype=torch.promote_types(grad_output.dtype, torch.float32))
+        dtype = torch.promote_types(grad_output.dtype, torch.float32)
+        grad_bias = _reference.as_rows(grad_output).sum(0, dtype=dtype)
     return grad_weight, grad_bias
 
 
+def _accumulate(
+    input: Tensor,
+    grad_output: Tensor,
+    target: InPlace,
+    bias_grad: Tensor | None,
+    sq_norm: Tensor | None,
+    sm_margin: int,
+) -> bool:
+    """`_wgrad.accumulate`, whose checks take longer than the launch. A layer needs few of them."""
+    buffer, overwrite = target.buffer, target.overwrite
+    rows, device = grad_output.shape[-1], input.get_device()
+    if (
+        input.dtype is grad_output.dtype
+        and grad_output.get_device() == device
+        and _is_dense(buffer, (rows, input.shape[-1]), device)
+        and (
+            bias_grad is None
+            or (bias_grad.dtype is torch.float32 and _is_dense(bias_grad, (rows,), device))
+        )
+        and (kernel := _wgrad.choose_kernel(input, grad_output, buffer, "auto")) is not None
+    ):
+        outcome = _extension.load().wgrad(
+            input, grad_output, buffer, bias_grad, sq_norm, overwrite, kernel, sm_margin
+        )
+        if outcome == _wgrad._PRODUCT_ONLY and bias_grad is not None:
+            _reference.bias_grad(grad_output, bias_grad, overwrite)
+        if outcome != _wgrad._UNSUPPORTED:
+            return outcome == _wgrad._WITH_EXTRAS
+    return _wgrad.accumulate(
+        input, grad_output, buffer, bias_grad, sq_norm, overwrite, "auto", sm_margin
+    )
+
+
+def _is_dense(buffer: Tensor, shape: tuple[int, ...], device: int) -> bool:
+    return buffer.shape == shape and buffer.get_device() == device and buffer.is_contiguous()
+
+
 def _ordinary_weight_gradient(input: Tensor, grad_output: Tensor, weight: Tensor) -> Tensor:
+    input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
     if weight.dtype is not torch.float32 or input.dtype is torch.float32:
         return grad_output.t().mm(input)
     # Under autocast, an fp32 weight's gradient must not pass through 16 bits.
