@@ -105,9 +105,9 @@ def _is_compiling(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
     device = "cuda" if weight.is_cuda else weight.device.type
-    if (device == "cuda" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(
-        device
-    ):
+    # Dynamo cannot trace the question for the two usual devices, and need not.
+    available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
+    if available and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
 
