@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import experts, gemm, norm, step, timing
+from . import experts, gemm, norm, stacks, step, timing
 from .plot import plot
 from .table import Table
 
@@ -19,6 +19,7 @@ SUITES = {
     "norm": norm.run,
     "experts": experts.run,
     "step": step.run,
+    "stacks": stacks.run,
     "dispatch": gemm.run_dispatch,
 }
 

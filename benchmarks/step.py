@@ -1,6 +1,7 @@
-"""A training step of a Hugging Face Llama with 8B-sized layers: forward, backward and clipping.
+"""A training step of a Hugging Face Llama with 8B-sized layers, less the optimizer's update.
 
-All contenders of a mode take turns on one model, so they share weights, data and memory.
+Clearing the gradients, forward, backward and clipping are timed. All contenders of a mode take
+turns on one model, so they share weights, data and memory.
 """
 
 import time
@@ -8,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fused_wgrad as fw
+from fused_wgrad import _casts, _gradients
 
 from . import timing
 from .table import Table
@@ -32,6 +35,7 @@ BATCHES = [(1024, 8), (2048, 4), (4096, 4), (8192, 2), (4096, 1)]  # tokens, mic
 SEQUENCE = 1024
 ROUNDS = 3
 MAX_NORM = 1.0
+OPTIONS = {"autocast": "ours, reuse_casts", "main_grad": "ours, lazy zero_grad"}
 
 
 class _Thin(torch.autograd.Function):
@@ -97,6 +101,7 @@ class Trainer:
 
     def baseline(self, layer_class: type[nn.Linear], batches: Tensor) -> Tensor:
         """With a main_grad, a hook adds each bf16 gradient to it."""
+        self.zero_grad()
         with self._layers_as(layer_class):
             losses = [self._backward(batch) for batch in batches]
         gradients = self.gradients()
@@ -104,12 +109,20 @@ class Trainer:
         torch._foreach_mul_(gradients, (MAX_NORM / (total + 1e-6)).clamp(max=1.0))
         return torch.stack(losses).mean()
 
-    def ours(self, batches: Tensor) -> Tensor:
+    def ours(self, batches: Tensor, option: bool = False) -> Tensor:
+        if option and not self.autocast:
+            # What MixedPrecisionOptimizer.zero_grad(lazy=True) does, without its master weights.
+            _gradients.clear(self.parameters, set_to_none=True, lazy=True)
+        else:
+            self.zero_grad()
         with self._layers_as(fw.Linear):
+            for layer in self.linears:
+                vars(layer)["_reuse_casts"] = option and self.autocast  # as convert sets it
             losses = [self._backward(batch) for batch in batches[:-1]]
             with fw.track_norm(self.parameters) as norm:
                 losses.append(self._backward(batches[-1]))
         norm.clip_(MAX_NORM)
+        _casts._kept.clear()  # as an optimizer's step would: each step pays for its own casts
         return torch.stack(losses).mean()
 
     def contenders(self) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -117,6 +130,7 @@ class Trainer:
             "stock": partial(self.baseline, nn.Linear),
             "thin": partial(self.baseline, _ThinLinear),
             "ours": self.ours,
+            OPTIONS["autocast" if self.autocast else "main_grad"]: partial(self.ours, option=True),
         }
 
 
@@ -127,7 +141,6 @@ def _random_batches(tokens: int, count: int) -> Tensor:
 def _check_gradients(trainer: Trainer) -> None:
     batches, expected = _random_batches(SEQUENCE, 2), None
     for name, step in trainer.contenders().items():
-        trainer.zero_grad()
         step(batches)
         sample = torch.cat([gradient.flatten()[::97] for gradient in trainer.gradients()])
         expected = sample if expected is None else expected
@@ -139,7 +152,6 @@ def _measure(trainer: Trainer, batches: Tensor) -> tuple[dict[str, float], dict[
     peaks = {}
 
     def timed(name: str, step: Callable[[Tensor], Tensor]) -> float:
-        trainer.zero_grad()
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
@@ -163,7 +175,6 @@ def _loss_curves(trainer: Trainer, steps: int = 16) -> Table:
     for name in ("stock", "ours"):
         torch._foreach_copy_([parameter.data for parameter in trainer.parameters], initial)
         for step in range(steps):
-            trainer.zero_grad()
             loss = trainer.contenders()[name](batches)
             optimizer.step()
             if step % 3 == 0:
@@ -187,6 +198,10 @@ def run() -> list[Table]:
             tables[-1].rows[label], memory.rows[f"{mode}, {label}"] = _measure(
                 trainer, _random_batches(tokens, count)
             )
+        gain = geometric_mean(row["stock"] / row[OPTIONS[mode]] for row in tables[-1].rows.values())
+        tables[-1].notes.append(
+            f"`{OPTIONS[mode]}` against `stock`: **{gain:.3f}x** (geometric mean)"
+        )
         if trainer.autocast:
             curves = _loss_curves(trainer)
         del trainer
