@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -90,17 +90,42 @@ def watch(parameter: Tensor) -> Watch:
 
 @functools.cache
 def _guard_torch() -> None:
-    """Torch's optimizers and `Module.zero_grad` know only `.grad`."""
-    register_optimizer_step_pre_hook(_refuse_bare_optimizer)
-    stock = nn.Module.zero_grad
+    """Torch's optimizers, `Module.zero_grad` and clipping know only `.grad`.
 
-    # It has no hook, and unaided it would let main_grad pile up from step to step.
-    @functools.wraps(stock)
+    Unaided, each would silently leave a `main_grad` alone. Only the first has a hook.
+    """
+    register_optimizer_step_pre_hook(_refuse_bare_optimizer)
+    stock_zero_grad = nn.Module.zero_grad
+    # clip_grad_norm_ looks this up on each call, however it was itself imported.
+    stock_clip = nn.utils.clip_grad._clip_grads_with_norm_
+
+    @functools.wraps(stock_zero_grad)
     def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
-        stock(self, set_to_none)
+        stock_zero_grad(self, set_to_none)
         clear([p for p in self.parameters() if main_grad_of(p) is not None], set_to_none)
 
+    @functools.wraps(stock_clip)
+    def clip(parameters: Any, max_norm: float, *arguments: Any, **keywords: Any) -> None:
+        parameters = _checks.as_list(parameters)
+        # An infinite max_norm is how trainers log the norm.
+        if any(map(_is_hidden, parameters)) and max_norm != math.inf:
+            raise RuntimeError(
+                "torch.nn.utils.clip_grad_norm_ reads .grad, but gradients are in main_grad, so "
+                "they would not be clipped. Use fused_wgrad.clip_grad_norm_, or max_norm of "
+                "MixedPrecisionOptimizer (with max_grad_norm=0 in the Hugging Face Trainer)."
+            )
+        stock_clip(parameters, max_norm, *arguments, **keywords)
+
     nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
+    nn.utils.clip_grad._clip_grads_with_norm_ = clip
+
+
+def _is_hidden(parameter: Tensor) -> bool:
+    """Whether code that reads `.grad` would miss some of the gradient."""
+    if main_grad_of(parameter) is None or not parameter.requires_grad:
+        return False
+    found = find_watch(parameter)
+    return found is not None and found.grad_is_partial(parameter)
 
 
 def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -> None:
@@ -126,10 +151,7 @@ def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if main_grad_of(parameter) is None or not parameter.requires_grad:
-                continue
-            found = find_watch(parameter)
-            if found is not None and found.grad_is_partial(parameter):
+            if _is_hidden(parameter):
                 raise RuntimeError(
                     f"{type(optimizer).__name__} reads .grad, but the gradient of a parameter of "
                     f"shape {tuple(parameter.shape)} is in main_grad, so it would not be trained. "

@@ -39,7 +39,7 @@ def affine(
     fuse_compiled: bool,
     reuse_casts: bool,
 ) -> Tensor:
-    """`linear`, with `convert`'s options. A `transposed` weight is `(in_features, out_features)`."""
+    """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
     if not weight.requires_grad:
         if reuse_casts and weight.dtype is torch.float32 and _is_ordinary_call(input, weight):
             dtype = _autocast_dtype(weight)

@@ -5,6 +5,8 @@ ask the storage for a writable pointer, and that ends its copy-on-write state. W
 ending that state copies nothing. A CUDA graph's replay asks for no pointer, and is not seen.
 """
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -23,7 +25,16 @@ def stamp(tensor: Tensor) -> object:
         except RuntimeError:  # not every allocator supports it
             return object()
         storage._fused_wgrad_epoch = object()
+        storage.resize_ = functools.partial(_resize, weakref.ref(storage))
     return storage._fused_wgrad_epoch, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _resize(reference: weakref.ref[Any], size: int) -> Any:
+    """FSDP and offloaders resize a weight's storage, and torch fails on a copy-on-write one."""
+    storage = reference()
+    assert storage is not None
+    torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).data_ptr()  # ends it
+    return torch.UntypedStorage.resize_(storage, size)
 
 
 def is_captured(tensor: Tensor) -> bool:

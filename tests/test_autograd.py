@@ -18,6 +18,11 @@ from fused_wgrad import _casts
 from helpers import BF16, FP16, FP32, assert_norm, exact_norm, randn, relative_error
 
 
+@pytest.fixture(autouse=True)
+def no_step_captured_yet(monkeypatch):
+    monkeypatch.setattr(_casts, "_step_was_captured", False)
+
+
 def twins(device, **options):
     stock = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 8)).to(device)
     return stock, fw.convert(copy.deepcopy(stock), **options)
@@ -205,7 +210,16 @@ def test_a_cast_is_reused_across_micro_batches(device, frozen):
     assert cast() is None
 
 
+def offload_and_restore(weight):
+    values, size = weight.detach() * 2, weight.untyped_storage().size()
+    weight.untyped_storage().resize_(0)
+    gc.collect()
+    weight.untyped_storage().resize_(size)
+    weight.data.copy_(values)
+
+
 WRITES = {
+    "storage resized": offload_and_restore,
     "fused optimizer": lambda w: torch.optim.AdamW([w], lr=1, fused=True).step(),
     "master weights": lambda w: fw.MixedPrecisionOptimizer(
         torch.optim.AdamW([w], lr=1, fused=True)
@@ -239,6 +253,36 @@ def test_weights_that_share_a_storage_each_notice_a_write(device):
     flat.mul_(2)
     stock.load_state_dict(model.state_dict())
     torch.testing.assert_close(autocast_backward(model, input), autocast_backward(stock, input))
+
+
+@pytest.mark.gpu
+def test_a_captured_step_with_fp32_weights_trains_like_eager():
+    eager, model = twins("cuda", reuse_casts=True)
+    fw.convert(eager)
+    input = randn(5, 8, device="cuda")
+
+    def step(model):
+        model.zero_grad()
+        with torch.autocast("cuda", BF16, cache_enabled=False):
+            losses = [model(half).float().square().mean() for half in (input[:2], input[2:])]
+        for loss in losses:
+            loss.backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    for _ in range(3):
+        step(eager)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(model)
+    with torch.cuda.graph(graph, stream=stream):
+        step(model)
+    for _ in range(2):
+        graph.replay()
+        with torch.autocast("cuda", BF16):
+            output = model(input).detach()  # a cast kept here would be stale after the next replay
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    torch.testing.assert_close(output, autocast_backward(eager, input))
 
 
 def saved_and_loaded(model):

@@ -120,3 +120,10 @@ def test_fuse_compiled_says_what_it_needs(device):
     with pytest.raises(RuntimeError, match=r"a plain backward\(\)"):
         torch.autograd.grad(run(input).sum(), layer.weight)
     assert not flat.any()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        offloaded = run(input).sum()
+    with pytest.raises(RuntimeError, match="cannot be found"):
+        offloaded.backward()
+    layer.weight.register_hook(lambda gradient: gradient)
+    with pytest.raises(RuntimeError, match="must go through autograd"):
+        run(input).sum().backward()

@@ -1,9 +1,10 @@
-"""DDP, FSDP2 and data_parallel_group on two ranks, against one stock model that sees all the data."""
+"""DDP, FSDP2 and data_parallel_group on two ranks, against a stock model that sees all data."""
 
 import contextlib
 import copy
 import math
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -122,18 +123,33 @@ def fsdp2(rank, device):
         torch.testing.assert_close([p.grad.full_tensor() for p in model.parameters()], expected)
         assert_norm(norm.total, exact_norm(expected), rtol=1e-5)
 
+    # The gathered weights' memory is freed and filled again behind the kept casts.
+    layer, input = fw.convert(nn.Linear(8, 8, device=device), reuse_casts=True), inputs[0, 0]
+    fully_shard(layer, mesh=mesh)
+    for value in (1, 2):
+        nn.init.constant_(layer.weight, value)
+        nn.init.zeros_(layer.bias)
+        with torch.autocast(device, BF16):
+            output = layer(torch.ones_like(input))
+        output.sum().backward()
+        assert (output == 8 * value).all()
+
     def keep_fp32_gradients(module, _):
         for parameter in module.parameters():
             parameter.grad_dtype = torch.float32
 
-    layer = fw.Linear(64, 32, device=device)
-    fully_shard(layer, mesh=mesh, mp_policy=MixedPrecisionPolicy(BF16, torch.float32))
-    layer.register_forward_pre_hook(keep_fp32_gradients)
+    layer, after = fw.Linear(64, 32, device=device), nn.PReLU(init=1.0, device=device)
+    model = nn.Sequential(nn.Sequential(layer, after))
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(BF16, torch.float32))
+        module.register_forward_pre_hook(keep_fp32_gradients)
     inputs, grad_outputs = (randn(2, 3, 50, n, dtype=BF16, device=device) for n in (64, 32))
     for index in range(3):
-        layer.set_requires_gradient_sync(index == 2)
-        layer(inputs[rank, index]).backward(grad_outputs[rank, index])
+        model.set_requires_gradient_sync(index == 2)
+        model(inputs[rank, index]).backward(grad_outputs[rank, index])
     assert_matches(layer.weight.grad.full_tensor(), product(inputs, grad_outputs) / 2)
+    with pytest.raises(TypeError, match="is a DTensor"):
+        fw.MixedPrecisionOptimizer(torch.optim.SGD(model.parameters()))
 
 
 def data_parallel_group(rank, device):

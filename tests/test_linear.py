@@ -226,6 +226,13 @@ def test_changing_the_weight_before_backward_raises(device):
         output.sum().backward()
 
 
+def test_a_bias_main_grad_of_the_wrong_shape_raises(device):
+    layer = fw.Linear(8, 1, device=device)
+    layer.bias.main_grad = torch.zeros(4, device=device)
+    with pytest.raises(ValueError, match="bias_grad has shape"):
+        layer(randn(5, 8, device=device)).sum().backward()
+
+
 def test_a_main_grad_of_the_wrong_shape_raises(device):
     layer = fw.Linear(8, 4, device=device)
     layer.weight.main_grad = torch.zeros(8, 4, device=device)

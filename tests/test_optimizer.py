@@ -277,6 +277,8 @@ def test_misuse_raises():
         optimizer.add_param_group({"params": [model[0].weight]})
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(optimizer)
+    with pytest.raises(RuntimeError, match="would not be clipped"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss_of(model, randn(6, 8))).backward()
     with pytest.raises(AssertionError, match="No inf checks"):
