@@ -129,11 +129,11 @@ def _is_hidden(parameter: Tensor) -> bool:
 
 
 def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -> None:
-    """Zeroes each `main_grad` that is in our care, or with `lazy` has the next write replace it."""
+    """Zeroes each `main_grad` that we attached, or with `lazy` has the next write replace it."""
     to_zero = []
     for parameter in parameters:
         main_grad, found = main_grad_of(parameter), find_watch(parameter)
-        if main_grad is None or found is None:
+        if main_grad is None or found is None or not found.folds:
             continue
         _ledger.before_write(parameter)
         found.written = found.written and not set_to_none

@@ -300,3 +300,12 @@ def test_convert_keeps_parameters_and_leaves_other_forwards_alone():
         assert [type(variant[i]) for i in (0, 2, 3)] == [fw.Linear, Doubled, fw.Linear]
         assert isinstance(variant[1][0], fw.Linear)
         assert isinstance(variant[1][0], Initialised)
+
+
+def test_zero_grad_leaves_a_main_grad_set_by_hand_to_its_owner(device):
+    layer = fw.Linear(8, 4, bias=False, device=device)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    for _ in range(2):
+        layer(torch.ones(1, 8, device=device)).sum().backward()
+        layer.zero_grad()
+    assert (layer.weight.main_grad == 2).all()
