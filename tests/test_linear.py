@@ -226,6 +226,13 @@ def test_changing_the_weight_before_backward_raises(device):
         output.sum().backward()
 
 
+def test_a_bias_main_grad_of_the_wrong_shape_raises(device):
+    layer = fw.Linear(8, 1, device=device)
+    layer.bias.main_grad = torch.zeros(4, device=device)
+    with pytest.raises(ValueError, match="bias_grad has shape"):
+        layer(randn(5, 8, device=device)).sum().backward()
+
+
 def test_a_main_grad_of_the_wrong_shape_raises(device):
     layer = fw.Linear(8, 4, device=device)
     layer.weight.main_grad = torch.zeros(8, 4, device=device)
@@ -293,3 +300,12 @@ def test_convert_keeps_parameters_and_leaves_other_forwards_alone():
         assert [type(variant[i]) for i in (0, 2, 3)] == [fw.Linear, Doubled, fw.Linear]
         assert isinstance(variant[1][0], fw.Linear)
         assert isinstance(variant[1][0], Initialised)
+
+
+def test_zero_grad_leaves_a_main_grad_set_by_hand_to_its_owner(device):
+    layer = fw.Linear(8, 4, bias=False, device=device)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    for _ in range(2):
+        layer(torch.ones(1, 8, device=device)).sum().backward()
+        layer.zero_grad()
+    assert (layer.weight.main_grad == 2).all()
