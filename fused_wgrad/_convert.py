@@ -31,7 +31,7 @@ def convert(
             instead of casting it in every micro-batch. This holds two more bytes a weight.
         verbose: print what became of each linear layer, and why.
     """
-    kinds = (nn.Linear, *_conv1d())
+    kinds: tuple[type[nn.Module], ...] = (nn.Linear, *_conv1d())
     never_called = {id(m.out_proj) for m in module.modules() if type(m) is nn.MultiheadAttention}
     for name, layer in module.named_modules():
         if not isinstance(layer, kinds):
@@ -57,7 +57,7 @@ def _conv1d() -> tuple[type[nn.Module], ...]:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    known = (nn.Linear, Linear, _TransposedLinear, *_conv1d())
+    known: tuple[type[nn.Module], ...] = (nn.Linear, Linear, _TransposedLinear, *_conv1d())
     if "forward" in vars(layer):
         return "its forward has been replaced"
     if not any(type(layer).forward is kind.forward for kind in known):

@@ -152,9 +152,20 @@ def fsdp2(rank, device):
         fw.MixedPrecisionOptimizer(torch.optim.SGD(model.parameters()))
 
 
+def tensor_parallel_weights_are_measured_whole(rank, device):
+    layer = fw.tensor_parallel.ColumnParallelLinear(4, 8, bias=False, group=dist.group.WORLD)
+    optimizer = fw.MixedPrecisionOptimizer(
+        torch.optim.SGD(layer.to(device, BF16).parameters()), max_norm=1
+    )
+    (layer.weight.sum() * (3 + rank)).backward()
+    optimizer.step()
+    assert_norm(optimizer.grad_norm, 4 * 5)
+
+
 def data_parallel_group(rank, device):
     averaged_main_grads(rank, device)
     ranks_agree_on_what_to_step(rank, device)
+    tensor_parallel_weights_are_measured_whole(rank, device)
 
 
 def test_ddp(device):

@@ -55,6 +55,15 @@ def test_models_have_stocks_gradients(device, name, mode, capsys):
     assert_like_stock(stock, fused, device, attached=mode != "grad")
 
 
+@pytest.mark.parametrize("fuse_compiled", [False, True])
+def test_a_compiled_llama_has_stocks_gradients(device, fuse_compiled):
+    stock = build("llama").to(device)
+    fused = fw.convert(copy.deepcopy(stock), fuse_compiled=fuse_compiled)
+    torch.compiler.reset()
+    fused.compile(fullgraph=True, backend="aot_eager")
+    assert_like_stock(stock, fused, device, attached=fuse_compiled)
+
+
 @pytest.mark.parametrize("mode", ["eager", "hooked", "compiled"])
 def test_conv1d_accumulates_in_fp32(device, mode):
     layer = fw.convert(transformers.Conv1D(32, 64).to(device), fuse_compiled=True)
