@@ -33,12 +33,13 @@
 #define GPU_TABLE_PARAMETER const __grid_constant__
 #endif
 
-#if defined(__CUDACC__)
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#elif defined(__HIPCC__)
+// HIP's branch is always first, since hipify renames CUDA's compiler macro to HIP's.
+#if defined(__HIPCC__)
 #include <hip/hip_bf16.h>
 #include <hip/hip_fp16.h>
+#elif defined(__CUDACC__)
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #endif
 
 #define GPU_CHECK(call) ::fused_wgrad::gpu::check(call, #call)
@@ -47,12 +48,31 @@ namespace fused_wgrad::gpu {
 
 using Stream = GPU(Stream_t);
 
+// FUSED_WGRAD_ROCM_RULES makes a CUDA build keep to ROCm's limits, to test the code that they need.
+#if defined(FUSED_WGRAD_ROCM) || defined(FUSED_WGRAD_ROCM_RULES)
+#define FUSED_WGRAD_SMALL_TABLES 1
+constexpr bool kLtHeedsAlignment = false;  // hipBLASLt's heuristic cannot be told of addresses
+constexpr bool kLtStreamsShareHandle = false;
+#else
+constexpr bool kLtHeedsAlignment = true;
+constexpr bool kLtStreamsShareHandle = true;
+#endif
+
 // The most that a kernel's parameters may hold.
-#if defined(FUSED_WGRAD_ROCM) || defined(FUSED_WGRAD_SMALL_TABLES) || CUDART_VERSION < 12010
+#if defined(FUSED_WGRAD_SMALL_TABLES) || CUDART_VERSION < 12010
 constexpr size_t kMaxParameterBytes = 4096;
 #else
 constexpr size_t kMaxParameterBytes = 32764;
 #endif
+
+// The second argument of __launch_bounds__. HIP would read it as waves for each SIMD, not blocks.
+constexpr int least_blocks_per_sm([[maybe_unused]] int blocks) {
+#ifdef FUSED_WGRAD_ROCM
+  return 1;
+#else
+  return blocks;
+#endif
+}
 
 // Threads that share work by shuffles. A wavefront of 64 holds two such warps.
 constexpr int kWarpSize = 32;
@@ -69,7 +89,16 @@ inline void check(BLAS(Status_t) status, const char* call) {
   }
 }
 
-#if defined(__CUDACC__)
+#if defined(__HIPCC__)
+using BFloat16 = __hip_bfloat16;
+
+template <typename T>
+__device__ T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor(value, lane_mask, kWarpSize);
+}
+
+__device__ inline uint4 load_streaming(const uint4* address) { return *address; }
+#elif defined(__CUDACC__)
 using BFloat16 = __nv_bfloat16;
 
 template <typename T>
@@ -79,15 +108,6 @@ __device__ T shuffle_xor(T value, int lane_mask) {
 
 // For data read once: it should not push anything else out of the cache.
 __device__ inline uint4 load_streaming(const uint4* address) { return __ldcs(address); }
-#elif defined(__HIPCC__)
-using BFloat16 = __hip_bfloat16;
-
-template <typename T>
-__device__ T shuffle_xor(T value, int lane_mask) {
-  return __shfl_xor(value, lane_mask, kWarpSize);
-}
-
-__device__ inline uint4 load_streaming(const uint4* address) { return *address; }
 #endif
 
 }  // namespace fused_wgrad::gpu
