@@ -72,6 +72,11 @@ def main_grad_of(parameter: Tensor) -> Tensor | None:
     return getattr(parameter, "main_grad", None)
 
 
+def _is_attached(main_grad: Tensor | None) -> bool:
+    """Whether `attach_main_grads` made it. This mark survives pickling, and the hook does not."""
+    return hasattr(main_grad, "_fused_wgrad_attached")
+
+
 def find_watch(parameter: Tensor) -> Watch | None:
     for hook in (parameter._post_accumulate_grad_hooks or {}).values():
         if type(hook) is Watch:
@@ -83,6 +88,7 @@ def watch(parameter: Tensor) -> Watch:
     found = find_watch(parameter)
     if found is None:
         found = Watch()
+        found.folds = _is_attached(main_grad_of(parameter))
         parameter.register_post_accumulate_grad_hook(found)
         _guard_torch()
     return found
@@ -133,6 +139,8 @@ def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -
     to_zero = []
     for parameter in parameters:
         main_grad, found = main_grad_of(parameter), find_watch(parameter)
+        if found is None and parameter.requires_grad and _is_attached(main_grad):
+            found = watch(parameter)
         if main_grad is None or found is None or not found.folds:
             continue
         _ledger.before_write(parameter)
@@ -256,6 +264,7 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
         found.written = found.written or parameter.grad is not None
         found.folds, found.stale = True, False
         parameter.grad = None
+        vars(view)["_fused_wgrad_attached"] = True
         parameter.main_grad = view  # type: ignore[attr-defined]
     return flat
 
