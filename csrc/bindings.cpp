@@ -8,6 +8,9 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <optional>
 #include <vector>
 
@@ -52,6 +55,16 @@ std::optional<DType> dtype_of(const Tensor& tensor) {
   if (tensor.scalar_type() == at::kHalf) return DType::kFloat16;
   if (tensor.scalar_type() == at::kBFloat16) return DType::kBFloat16;
   return std::nullopt;
+}
+
+// The tensor, if `object` is a plain one on a GPU whose elements fill a range of memory.
+const Tensor* ordinary(py::handle object) {
+  if (!THPVariable_CheckExact(object.ptr())) return nullptr;
+  const Tensor& tensor = THPVariable_Unpack(object.ptr());
+  const bool readable = tensor.is_cuda() && dtype_of(tensor) && tensor.layout() == at::kStrided &&
+                        !tensor.is_nested() && tensor.has_storage() && !tensor.is_neg() &&
+                        !tensor._is_zerotensor() && tensor.is_non_overlapping_and_dense();
+  return readable ? &tensor : nullptr;
 }
 
 template <typename T>
@@ -113,6 +126,50 @@ int bound_wgrad(const Tensor& input, const Tensor& grad_output, const Tensor& ma
   return static_cast<int>(outcome);
 }
 
+bool share_memory(const Tensor& a, const Tensor& b) {
+  const auto start = [](const Tensor& t) {
+    return reinterpret_cast<uintptr_t>(t.const_data_ptr());
+  };
+  return start(a) < start(b) + b.nbytes() && start(b) < start(a) + a.nbytes();
+}
+
+// Runs the usual call, which is plainly right, without the checks in Python: they take longer than
+// the launch. For any other call it writes nothing, and those checks decide.
+int wgrad_if_usual(py::handle input, py::handle grad_output, py::handle main_grad,
+                   py::handle bias_grad, py::handle sq_norm, bool overwrite, int backend,
+                   int sm_margin) {
+  constexpr int kDeclined = static_cast<int>(Outcome::kUnsupported);
+  const Tensor *x = ordinary(input), *dy = ordinary(grad_output), *weight = ordinary(main_grad);
+  const Tensor *bias = ordinary(bias_grad), *sum = ordinary(sq_norm);
+  if (!x || !dy || !weight || !(bias || bias_grad.is_none()) || !(sum || sq_norm.is_none()) ||
+      std::getenv("FUSED_WGRAD_BACKEND") != nullptr) {
+    return kDeclined;
+  }
+  const int64_t rank = x->dim();
+  const bool fits =
+      rank > 0 && dy->dim() == rank && x->numel() > 0 && dy->numel() > 0 &&
+      x->sizes().slice(0, rank - 1) == dy->sizes().slice(0, rank - 1) &&
+      weight->sizes() == at::IntArrayRef{dy->size(-1), x->size(-1)} && dy->dtype() == x->dtype() &&
+      (weight->dtype() == at::kFloat || weight->dtype() == x->dtype()) &&
+      (!bias || (bias->dtype() == at::kFloat && bias->sizes() == at::IntArrayRef{dy->size(-1)})) &&
+      (!sum || (sum->dtype() == at::kFloat && sum->numel() == 1));
+  if (!fits) return kDeclined;
+
+  constexpr size_t kOutputs = 3;
+  const std::array all{weight, bias, sum, x, dy};
+  for (size_t i = 1; i < all.size(); ++i) {
+    if (all[i] == nullptr) continue;
+    if (all[i]->device() != weight->device()) return kDeclined;
+    for (size_t output = 0; output < std::min(i, kOutputs); ++output) {
+      if (all[output] != nullptr && share_memory(*all[output], *all[i])) return kDeclined;
+    }
+  }
+  const auto maybe = [](const Tensor* tensor) {
+    return tensor ? MaybeTensor(*tensor) : std::nullopt;
+  };
+  return bound_wgrad(*x, *dy, *weight, maybe(bias), maybe(sum), overwrite, backend, sm_margin);
+}
+
 // `main_grads` holds one stack of all the gradients, or each of them, with the same strides.
 bool bound_grouped_wgrad(const Tensor& input, const Tensor& grad_output,
                          const std::vector<Tensor>& main_grads, const Tensor& ends,
@@ -139,21 +196,16 @@ bool bound_grouped_wgrad(const Tensor& input, const Tensor& grad_output,
   return true;
 }
 
-// The list as spans, if all of it is ordinary, dense tensors on `device`. A loop in Python would
-// take longer than the kernel does.
+// The list as spans, if all of it is ordinary tensors on `device`. A loop in Python would take
+// longer than the kernel does.
 std::optional<std::vector<Span>> spans_of(const py::list& tensors, c10::Device device) {
   std::vector<Span> spans;
   spans.reserve(tensors.size());
   for (const py::handle item : tensors) {
-    if (!THPVariable_CheckExact(item.ptr())) return std::nullopt;
-    const Tensor& tensor = THPVariable_Unpack(item.ptr());
-    const std::optional<DType> dtype = dtype_of(tensor);
-    if (!dtype || tensor.device() != device || tensor.layout() != at::kStrided ||
-        tensor.is_nested() || !tensor.has_storage() || tensor.is_neg() || tensor._is_zerotensor() ||
-        !tensor.is_non_overlapping_and_dense()) {
-      return std::nullopt;
-    }
-    spans.push_back({const_cast<void*>(tensor.const_data_ptr()), tensor.numel(), *dtype});
+    const Tensor* tensor = ordinary(item);
+    if (tensor == nullptr || tensor->device() != device) return std::nullopt;
+    spans.push_back(
+        {const_cast<void*>(tensor->const_data_ptr()), tensor->numel(), *dtype_of(*tensor)});
   }
   return spans;
 }
@@ -237,6 +289,7 @@ bool bound_scale(const py::list& sources, const py::list& destinations, c10::Dev
 PYBIND11_MODULE(_C, module) {
   // The wrapper turns torch's exceptions, such as running out of memory, into their Python types.
   module.def("wgrad", torch::wrap_pybind_function(bound_wgrad));
+  module.def("wgrad_if_usual", torch::wrap_pybind_function(wgrad_if_usual));
   module.def("grouped_wgrad", torch::wrap_pybind_function(bound_grouped_wgrad));
   module.def("norm", torch::wrap_pybind_function(bound_norm));
   module.def("segment_norm", torch::wrap_pybind_function(bound_segment_norm));

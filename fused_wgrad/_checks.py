@@ -23,6 +23,10 @@ def check_tensor(name: str, tensor: object, device: torch.device | None = None) 
         raise ValueError(f"{name} is on {tensor.device}: expected {device}, like the other tensors")
 
 
+def is_sm_margin(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
 def check_operands(
     input: Tensor, grad_output: Tensor, backend: str, sm_margin: int
 ) -> tuple[int, int]:
@@ -43,7 +47,7 @@ def check_operands(
         )
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}: expected one of {BACKENDS}")
-    if type(sm_margin) is not int or not 0 <= sm_margin < 2**31:
+    if not is_sm_margin(sm_margin):
         raise ValueError(f"sm_margin is {sm_margin!r}: expected a number of SMs, zero or more")
     return output_shape[-1], input_shape[-1]
 

@@ -59,6 +59,10 @@ def import_binary(path: Path) -> ModuleType:
     return module
 
 
+def if_loaded() -> ModuleType | None:
+    return _module
+
+
 def load() -> ModuleType:
     """The extension, compiled first if need be."""
     global _module, _failure

@@ -247,7 +247,16 @@ def parameter_gradients(
             fused_bias = for_bias.buffer if for_bias.overwrite == for_weight.overwrite else None
         ledger = _ledger.before_write(weight)
         slot = ledger.slot(weight) if ledger else None
-        has_sum = _accumulate(right, left, for_weight, fused_bias, slot, sm_margin)
+        has_sum = _wgrad.accumulate(
+            right,
+            left,
+            for_weight.buffer,
+            fused_bias,
+            slot,
+            for_weight.overwrite,
+            "auto",
+            sm_margin,
+        )
         if ledger and has_sum:
             ledger.record(weight, for_weight.buffer)
         grad_weight = for_weight.commit()
@@ -263,43 +272,6 @@ def parameter_gradients(
         dtype = torch.promote_types(grad_output.dtype, torch.float32)
         grad_bias = _reference.as_rows(grad_output).sum(0, dtype=dtype)
     return grad_weight, grad_bias
-
-
-def _accumulate(
-    input: Tensor,
-    grad_output: Tensor,
-    target: InPlace,
-    bias_grad: Tensor | None,
-    sq_norm: Tensor | None,
-    sm_margin: int,
-) -> bool:
-    """`_wgrad.accumulate`, whose checks take longer than the launch. A layer needs few of them."""
-    buffer, overwrite = target.buffer, target.overwrite
-    rows, device = grad_output.shape[-1], input.get_device()
-    if (
-        input.dtype is grad_output.dtype
-        and grad_output.get_device() == device
-        and _is_dense(buffer, (rows, input.shape[-1]), device)
-        and (
-            bias_grad is None
-            or (bias_grad.dtype is torch.float32 and _is_dense(bias_grad, (rows,), device))
-        )
-        and (kernel := _wgrad.choose_kernel(input, grad_output, buffer, "auto")) is not None
-    ):
-        outcome = _extension.load().wgrad(
-            input, grad_output, buffer, bias_grad, sq_norm, overwrite, kernel, sm_margin
-        )
-        if outcome == _wgrad._PRODUCT_ONLY and bias_grad is not None:
-            _reference.bias_grad(grad_output, bias_grad, overwrite)
-        if outcome != _wgrad._UNSUPPORTED:
-            return outcome == _wgrad._WITH_EXTRAS
-    return _wgrad.accumulate(
-        input, grad_output, buffer, bias_grad, sq_norm, overwrite, "auto", sm_margin
-    )
-
-
-def _is_dense(buffer: Tensor, shape: tuple[int, ...], device: int) -> bool:
-    return buffer.shape == shape and buffer.get_device() == device and buffer.is_contiguous()
 
 
 def _ordinary_weight_gradient(input: Tensor, grad_output: Tensor, weight: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import _checks, _extension, _norm, _reference
 
 _UNSUPPORTED, _PRODUCT_ONLY, _WITH_EXTRAS = range(3)  # the core's Outcome
+_CORE_BACKENDS = _extension.BACKENDS[:-1]
 
 SM90_NEEDS = (
     "a Hopper GPU, bf16 or fp16 inputs, an fp32 main_grad, and in all three contiguous rows that "
@@ -63,27 +64,52 @@ def accumulate(
     sm_margin: int = 0,
 ) -> bool:
     """As `wgrad_accumulate`, but sets `sq_norm` only if the GEMM can. Returns whether it did."""
-    _checks.check_wgrad(input, grad_output, main_grad, bias_grad, sq_norm, backend, sm_margin)
-    outcome = _UNSUPPORTED
-    fused_bias = None
-    kernel = choose_kernel(input, grad_output, main_grad, backend)
-    if kernel is not None:
-        if bias_grad is not None and bias_grad.dtype is torch.float32 and bias_grad.is_contiguous():
-            fused_bias = bias_grad
-        outcome = _extension.load().wgrad(
-            input, grad_output, main_grad, fused_bias, sq_norm, bool(overwrite), kernel, sm_margin
+    outcome, fused_bias = _UNSUPPORTED, bias_grad
+    module = _extension.if_loaded()
+    if module is not None and backend in _CORE_BACKENDS and _checks.is_sm_margin(sm_margin):
+        kernel = _CORE_BACKENDS.index(backend)
+        outcome = module.wgrad_if_usual(
+            input, grad_output, main_grad, bias_grad, sq_norm, bool(overwrite), kernel, sm_margin
         )
-        if outcome == _UNSUPPORTED:
-            if backend != "auto":
-                raise refusal(backend, input, grad_output, main_grad)
-            _warn_of_no_algorithm()
     if outcome == _UNSUPPORTED:
-        with torch.no_grad():
-            _reference.wgrad(input, grad_output, main_grad, overwrite)
+        _checks.check_wgrad(input, grad_output, main_grad, bias_grad, sq_norm, backend, sm_margin)
+        if bias_grad is not None and not (
+            bias_grad.dtype is torch.float32 and bias_grad.is_contiguous()
+        ):
+            fused_bias = None
+        outcome = _multiply(
+            input, grad_output, main_grad, fused_bias, sq_norm, overwrite, backend, sm_margin
+        )
     if bias_grad is not None and (fused_bias is None or outcome != _WITH_EXTRAS):
         with torch.no_grad():
             _reference.bias_grad(grad_output, bias_grad, overwrite)
     return outcome == _WITH_EXTRAS
+
+
+def _multiply(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor,
+    bias_grad: Tensor | None,
+    sq_norm: Tensor | None,
+    overwrite: bool,
+    backend: str,
+    sm_margin: int,
+) -> int:
+    """Updates `main_grad` by one means or another, and returns the outcome."""
+    kernel = choose_kernel(input, grad_output, main_grad, backend)
+    if kernel is not None:
+        outcome = _extension.load().wgrad(
+            input, grad_output, main_grad, bias_grad, sq_norm, bool(overwrite), kernel, sm_margin
+        )
+        if outcome != _UNSUPPORTED:
+            return outcome
+        if backend != "auto":
+            raise refusal(backend, input, grad_output, main_grad)
+        _warn_of_no_algorithm()
+    with torch.no_grad():
+        _reference.wgrad(input, grad_output, main_grad, overwrite)
+    return _PRODUCT_ONLY
 
 
 def choose_kernel(
@@ -120,5 +146,5 @@ def _warn_of_no_algorithm() -> None:
         "fused_wgrad: the GEMM library has no algorithm for one of the weight gradients. Such "
         "gradients are still accumulated, more slowly, by torch's own GEMM.",
         RuntimeWarning,
-        stacklevel=4,
+        stacklevel=5,
     )

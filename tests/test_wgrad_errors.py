@@ -19,6 +19,8 @@ CASES = {
     "main_grad is sparse": lambda a: {"main_grad": a["main_grad"].to_sparse()},
     "main_grad overlaps itself": lambda a: {"main_grad": a["main_grad"][:1].expand(16, 8)},
     "main_grad overlaps input": lambda a: {"input": a["main_grad"].view(BF16)[:4, :8]},
+    "main_grad overlaps grad_output": lambda a: {"grad_output": a["main_grad"].view(BF16)[-4:]},
+    "bias_grad overlaps sq_norm": lambda a: {"sq_norm": a["bias_grad"][-1]},
     "main_grad overlaps bias_grad": lambda a: {"bias_grad": a["main_grad"][:, 3]},
     "main_grad overlaps sq_norm": lambda a: {"sq_norm": a["main_grad"][15, 7]},
     "input has shape \\(3, 8\\)": lambda a: {"input": a["input"][:3]},
@@ -40,6 +42,7 @@ def test_wrong_argument_raises_before_writing(device, message):
         zip(("input", "grad_output", "main_grad"), operands(4, 16, 8, device), strict=True)
     )
     arguments.update(bias_grad=torch.ones(16, device=device), sq_norm=torch.ones(1, device=device))
+    fw.wgrad_accumulate(**arguments)  # loads the extension, which then sees each call first
     before = {name: tensor.clone() for name, tensor in arguments.items()}
     with pytest.raises((TypeError, ValueError), match=message):
         fw.wgrad_accumulate(**arguments | CASES[message](arguments))
