@@ -69,7 +69,7 @@ class CountingExtension:
     def __getattr__(self, name):
         def counted(*arguments):
             result = getattr(self.extension, name)(*arguments)
-            self.counts[name] += bool(result)
+            self.counts[name.removesuffix("_if_usual")] += bool(result)
             return result
 
         return counted
