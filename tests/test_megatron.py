@@ -132,7 +132,7 @@ def train(fused):
         return exact_norm(parameter.main_grad for parameter in model.parameters())
 
     losses, norms, extension = [], [], CountingExtension()
-    with mock.patch.object(_extension, "load", lambda: extension):
+    with mock.patch.object(_extension, "_module", extension):
         for _ in range(STEPS):
             model.zero_grad_buffer()
             optimizer.zero_grad()
