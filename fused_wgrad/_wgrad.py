@@ -126,6 +126,9 @@ def choose_kernel(
         return None
     if input.numel() == 0 or grad_output.numel() == 0:
         return None
+    # Autograd passes some gradients, such as sgn's, as zeros that have no memory behind them.
+    if input._is_zerotensor() or grad_output._is_zerotensor():
+        return None
     return _extension.BACKENDS.index(wanted)
 
 

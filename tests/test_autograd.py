@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
-from fused_wgrad import _casts
+from fused_wgrad import _casts, _extension
 
 from helpers import BF16, FP16, FP32, assert_norm, exact_norm, randn, relative_error
 
@@ -343,3 +343,13 @@ def test_verbose_says_what_was_left_and_why(capsys):
         "2: not converted: it is parametrized, so autograd must see its gradients",
         "3.out_proj: not converted: MultiheadAttention uses its weight without calling it",
     ]
+
+
+def test_a_gradient_without_memory_stays_off_the_kernels(device, monkeypatch):
+    monkeypatch.setattr(_extension, "takes", lambda tensor: True)
+    monkeypatch.setattr(_extension, "load", lambda: pytest.fail("a kernel got a null pointer"))
+    layer, experts = fw.Linear(8, 8, device=device), fw.GroupedLinear(2, 8, 8, device=device)
+    input = randn(4, 8, device=device)
+    for output in (layer(input), experts(input, torch.tensor([1, 4]))):
+        output.sgn().sum().backward()
+    assert not any(gradient.any() for gradient in gradients(layer) + gradients(experts))
