@@ -78,6 +78,12 @@ def _is_attached(main_grad: Tensor | None) -> bool:
 
 
 def find_watch(parameter: Tensor) -> Watch | None:
+    if torch.compiler.is_dynamo_compiling():  # it sees no hooks on any tensor
+        return torch.compiler.disable(_find_watch)(parameter)
+    return _find_watch(parameter)
+
+
+def _find_watch(parameter: Tensor) -> Watch | None:
     for hook in (parameter._post_accumulate_grad_hooks or {}).values():
         if type(hook) is Watch:
             return hook

@@ -127,3 +127,22 @@ def test_fuse_compiled_says_what_it_needs(device):
     layer.weight.register_hook(lambda gradient: gradient)
     with pytest.raises(RuntimeError, match="must go through autograd"):
         run(input).sum().backward()
+
+
+def test_compiled_code_clears_and_guards_main_grad(device):
+    layer = fw.Linear(8, 8, device=device)
+    optimizer = fw.MixedPrecisionOptimizer(torch.optim.SGD(layer.parameters()))
+
+    def after_backward(function):
+        layer(randn(4, 8, device=device)).sum().backward()
+        return torch.compile(lambda: function(), backend="eager")()
+
+    for owner in (optimizer, layer):
+        after_backward(owner.zero_grad)
+        assert not layer.weight.main_grad.any()
+    optimizer.zero_grad(lazy=True)
+    layer(randn(4, 8, device=device)).sum().backward()
+    optimizer.zero_grad(lazy=True)
+    assert torch.compile(fw.clip_grad_norm_, backend="eager")([layer.weight], 1.0) == 0
+    with pytest.raises(RuntimeError, match="would not be trained"):
+        after_backward(torch.optim.SGD(layer.parameters()).step)
