@@ -1,6 +1,7 @@
 """Decides, during backward, where a parameter's gradient goes."""
 
 import enum
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,7 @@ def choose(parameter: Tensor, accumulator: Node, grad_output: Tensor) -> InPlace
     """`accumulator` is the node that autograd would pass this parameter's gradient to."""
     if accumulator is None:
         return Route.UNWANTED
-    if not parameter.is_leaf:
+    if not parameter.is_leaf or _in_compiled_autograd():
         return Route.ORDINARY
     try:
         if not torch._C._will_engine_execute_node(accumulator):  # type: ignore[attr-defined]
@@ -78,6 +79,12 @@ def choose(parameter: Tensor, accumulator: Node, grad_output: Tensor) -> InPlace
     if parameter.is_cuda:
         _order_streams(accumulator, parameter.get_device())
     return chosen
+
+
+def _in_compiled_autograd() -> bool:
+    """It runs the graph in the engine's place, and the engine then says that no node will run."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
 
 
 def is_plain(tensor: Tensor) -> bool:
