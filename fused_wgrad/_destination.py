@@ -2,6 +2,8 @@
 
 import enum
 import sys
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ Node = Any  # an autograd node
 
 # torch.accelerator.current_stream, less the parsing of its argument. It runs twice a parameter.
 _current_stream = torch._C._accelerator_getStream
+_NO_LOCK = nullcontext()
 
 
 class Route(enum.Enum):
@@ -41,6 +44,16 @@ class InPlace:
             return _megatron.placeholder_gradient(self.parameter)
         self.watch.note_write(self.buffer)
         return None
+
+
+def exclusive(parameter: Tensor, accumulator: Node) -> AbstractContextManager[object]:
+    """To hold from `choose` to `commit`, in place of the lock that the accumulator would take.
+
+    Backward runs CPU nodes on each thread that calls it, but a GPU's nodes on one thread.
+    """
+    if accumulator is None or not parameter.is_cpu:
+        return _NO_LOCK
+    return accumulator.metadata.setdefault("fused_wgrad_lock", threading.RLock())
 
 
 def choose(parameter: Tensor, accumulator: Node, grad_output: Tensor) -> InPlace | Route:

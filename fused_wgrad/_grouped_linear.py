@@ -126,11 +126,13 @@ class _FusedGroupedLinear(torch.autograd.Function):
             grad_input = _multiply_each(grad_output, weight.to(operand.dtype), offs)
         elif operand is not None:
             grad_input = _multiply(grad_output, operand, offs)
-        route = _destination.choose(weight, ctx.next_functions[2][0], grad_output)
-        if isinstance(route, InPlace):
-            grad_weight = _accumulate(_packed(input), grad_output, offs, route)
-        elif route is Route.ORDINARY:
-            grad_weight = _ordinary_gradient(_packed(input), grad_output, offs, weight)
+        accumulator = ctx.next_functions[2][0]
+        with _destination.exclusive(weight, accumulator):
+            route = _destination.choose(weight, accumulator, grad_output)
+            if isinstance(route, InPlace):
+                grad_weight = _accumulate(_packed(input), grad_output, offs, route)
+            elif route is Route.ORDINARY:
+                grad_weight = _ordinary_gradient(_packed(input), grad_output, offs, weight)
         return grad_input, None, grad_weight, None
 
 

@@ -185,9 +185,10 @@ class _FusedLinear(torch.autograd.Function):
             else:
                 grad_input = grad_output.matmul(operand)
         accumulators = edges[2][0], None if bias is None else edges[3][0]
-        grad_weight, grad_bias = parameter_gradients(
-            input, grad_output, weight, bias, *accumulators, 0, transposed
-        )
+        with _destination.exclusive(weight, accumulators[0]):
+            grad_weight, grad_bias = parameter_gradients(
+                input, grad_output, weight, bias, *accumulators, 0, transposed
+            )
         return grad_input, None, grad_weight, grad_bias, None, None
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -353,3 +354,15 @@ def test_a_gradient_without_memory_stays_off_the_kernels(device, monkeypatch):
     for output in (layer(input), experts(input, torch.tensor([1, 4]))):
         output.sgn().sum().backward()
     assert not any(gradient.any() for gradient in gradients(layer) + gradients(experts))
+
+
+def test_backward_from_several_threads_loses_nothing():
+    layer, experts, input = fw.Linear(256, 256), fw.GroupedLinear(1, 256, 256), torch.ones(64, 256)
+
+    def run(_):
+        (layer(input) + experts(input, torch.tensor([64]))).sum().backward()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, range(400)))
+    for gradient in gradients(layer) + gradients(experts):
+        assert gradient.eq(400 * 64).all()
