@@ -130,6 +130,7 @@ def _guard_torch() -> None:
 
     nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
     nn.utils.clip_grad._clip_grads_with_norm_ = clip
+    nn.utils.clip_grads_with_norm_ = clip  # the same function's public name
 
 
 def _is_hidden(parameter: Tensor) -> bool:

@@ -279,6 +279,8 @@ def test_misuse_raises():
         pickle.dumps(optimizer)
     with pytest.raises(RuntimeError, match="would not be clipped"):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match="would not be clipped"):
+        nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, torch.tensor(2.0))
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss_of(model, randn(6, 8))).backward()
     with pytest.raises(AssertionError, match="No inf checks"):
