@@ -82,6 +82,8 @@ def check_writable(outputs: Sequence[Named], inputs: Sequence[Named]) -> None:
             )
         if output.is_neg():
             raise ValueError(f"{name} is a lazily negated view, which cannot be written")
+        if output.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{name} is an inference tensor, and inference mode is off")
     named = [*outputs, *inputs]
     ranges = [
         (*byte_range(tensor), index)

@@ -88,3 +88,13 @@ def test_overlap_agrees_with_listing_the_bytes():
         a, b = view(), view()
         assert _overlap.overlap(a, b) == bool(set(bytes_of(a)) & set(bytes_of(b)))
         assert _overlap.overlaps_itself(a) == (len(set(bytes_of(a))) < len(bytes_of(a)))
+
+
+def test_an_inference_tensor_that_torch_cannot_write_raises_first(device):
+    input, grad_output, main_grad = operands(4, 16, 8, device)
+    before = main_grad.clone()
+    with torch.inference_mode():
+        sq_norm = torch.ones(1, device=device)
+    with pytest.raises(ValueError, match="sq_norm is an inference tensor"):
+        fw.wgrad_accumulate(input, grad_output, main_grad, sq_norm=sq_norm, backend="reference")
+    assert torch.equal(main_grad, before)
