@@ -5,6 +5,7 @@ import weakref
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -52,5 +53,9 @@ def _notice_existing_wrappers() -> None:
                 _wrappers.setdefault(candidate, None)
 
 
+# Dynamo must not trace the hook: it fails on a half-built module, such as compiled autograd's own.
+# torch.compiler.disable would say the same, but importing Dynamo takes seconds.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(_notice.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
 register_module_module_registration_hook(_notice)
 _notice_existing_wrappers()

@@ -160,3 +160,11 @@ def test_compiled_autograd_gets_the_gradients_of_an_eager_forward(device, attach
         torch.compile(lambda: loss.backward(), backend="eager")()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.main_grad if attached else ours.grad, theirs.grad)
+
+
+def test_importing_the_package_leaves_compiled_autograd_working():
+    layer = nn.Linear(8, 8)
+    loss = layer(torch.ones(8)).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert layer.weight.grad.eq(1).all()
