@@ -157,9 +157,10 @@ int wgrad_if_usual(py::handle input, py::handle grad_output, py::handle main_gra
 
   constexpr size_t kOutputs = 3;
   const std::array all{weight, bias, sum, x, dy};
-  for (size_t i = 1; i < all.size(); ++i) {
+  for (size_t i = 0; i < all.size(); ++i) {
     if (all[i] == nullptr) continue;
-    if (all[i]->device() != weight->device()) return kDeclined;
+    if (all[i]->device() != weight->device() || (i < kOutputs && all[i]->is_inference()))
+      return kDeclined;
     for (size_t output = 0; output < std::min(i, kOutputs); ++output) {
       if (all[output] != nullptr && share_memory(*all[output], *all[i])) return kDeclined;
     }

@@ -45,8 +45,8 @@ def refuse_main_grad(parameter: Tensor) -> None:
         )
 
 
-def _notice_existing_wrappers() -> None:
-    """Finds those made before this module was imported."""
+def notice_existing_wrappers() -> None:
+    """Finds those made before this module was imported, and copies, which skip `__init__`."""
     if dist.is_available() and dist.is_initialized():
         for candidate in gc.get_objects():
             if issubclass(type(candidate), DistributedDataParallel):
@@ -58,4 +58,4 @@ def _notice_existing_wrappers() -> None:
 _SKIP = eval_frame._FrameAction.SKIP
 eval_frame.set_code_exec_strategy(_notice.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
 register_module_module_registration_hook(_notice)
-_notice_existing_wrappers()
+notice_existing_wrappers()

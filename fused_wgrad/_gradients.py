@@ -253,6 +253,7 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
     trainable = [parameter for parameter in given if parameter.requires_grad]
     for parameter in trainable:
         _check_attachable(parameter, trainable[0].device)
+    _ddp.notice_existing_wrappers()
     sizes = list(map(padded_size, trainable))
     device = (trainable or given)[0].device if given else None
     flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)

@@ -28,6 +28,13 @@ def grouped_wgrad_accumulate(
             On the GPU they are clamped, and only the Hopper kernel reads them without a wait.
         sq_norm: fp32, one element for each group.
     """
+    if _extension.is_traced(input):
+        gradients = [main_grad] if isinstance(main_grad, Tensor) else list(main_grad)
+        stacked, ends = isinstance(main_grad, Tensor), torch.as_tensor(offs)
+        torch.ops.fused_wgrad.grouped_wgrad_accumulate(
+            input, grad_output, gradients, stacked, ends, sq_norm, overwrite, backend, sm_margin
+        )
+        return
     offs = _checked(input, grad_output, main_grad, offs, sq_norm, backend, sm_margin)
     if len(offs) == 0:
         return

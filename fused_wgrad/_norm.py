@@ -146,7 +146,7 @@ def sum_of_squares(tensor: Tensor, backend: str) -> Tensor:
 
 def clip_(tensors: list[Tensor], total: Tensor, max_norm: float) -> None:
     """Scales `tensors`, whose norm is `total`, so that it is at most `max_norm`."""
-    if not tensors:
+    if not tensors or max_norm == math.inf:  # inf / inf would make an overflowed norm's factor NaN
         return
     if _extension.is_traced(total):
         torch.ops.fused_wgrad.clip_(tensors, total, max_norm)

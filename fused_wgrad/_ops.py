@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.library import custom_op
 
-from . import _checks, _compiled, _ledger, _norm, _wgrad
+from . import _checks, _compiled, _grouped, _ledger, _norm, _wgrad
 
 
 @custom_op("fused_wgrad::wgrad_accumulate", mutates_args=("main_grad", "bias_grad", "sq_norm"))
@@ -66,6 +66,31 @@ def _(
 
 # It writes to main_grad, which the graph does not hold. As an effect it is never dropped or merged.
 _linear_backward.register_effect(EffectType.ORDERED)
+
+
+@custom_op("fused_wgrad::grouped_wgrad_accumulate", mutates_args=("main_grads", "sq_norm"))
+def _grouped_wgrad_accumulate(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grads: list[Tensor],
+    stacked: bool,
+    offs: Tensor,
+    sq_norm: Tensor | None,
+    overwrite: bool,
+    backend: str,
+    sm_margin: int,
+) -> None:
+    _ledger.void_all()
+    _grouped.grouped_wgrad_accumulate(
+        input,
+        grad_output,
+        main_grads[0] if stacked else main_grads,
+        offs,
+        overwrite=overwrite,
+        sq_norm=sq_norm,
+        backend=backend,
+        sm_margin=sm_margin,
+    )
 
 
 def _joined(factor: float, factor_tensor: Tensor | None) -> Tensor | float | None:

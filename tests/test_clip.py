@@ -100,6 +100,12 @@ def test_a_nan_norm_raises_if_asked_and_else_spreads_as_in_torch(device, norm_ty
     assert gradients[1].isnan().all()
 
 
+def test_an_infinite_max_norm_only_measures(device):
+    gradient = torch.full((4,), 2.0**100, device=device)
+    assert fw.clip_grad_norm_(parameters_with([gradient]), math.inf) == math.inf
+    assert (gradient == 2.0**100).all()
+
+
 def test_no_gradients():
     assert fw.clip_grad_norm_([], 1.0) == 0
     assert fw.clip_grad_norm_([nn.Parameter(torch.ones(2))], 1.0) == 0

@@ -45,6 +45,10 @@ def ddp_refuses_main_grad(rank, device):
                 fw.attach_main_grads(layer.parameters())
             with pytest.raises(RuntimeError, match="main_grad under DistributedDataParallel"):
                 wrapped(randn(2, 4, device=device)).sum().backward()
+    wrapped = copy.deepcopy(wrapped)
+    fw.attach_main_grads(wrapped.parameters())
+    with pytest.raises(RuntimeError, match="main_grad under DistributedDataParallel"):
+        wrapped(randn(2, 4, device=device)).sum().backward()
     del wrapped
     layer(torch.ones(2, 4, device=device)).sum().backward()
     assert (layer.weight.main_grad == 2).all()

@@ -233,6 +233,16 @@ def test_layer_has_first_and_second_derivatives(device):
     )
 
 
+@pytest.mark.parametrize("as_list", [False, True])
+def test_compiles_into_one_graph(device, as_list):
+    input, grad_output, main_grad, ends = problem([5, 0, 33], 16, 8, device)
+    expected = main_grad + products(input, grad_output, ends)
+    target = [gradient.clone() for gradient in main_grad] if as_list else main_grad
+    compiled = torch.compile(fw.grouped_wgrad_accumulate, fullgraph=True, backend="aot_eager")
+    compiled(input, grad_output, target, torch.tensor(ends, device=device))
+    assert_matches(torch.stack(list(target)), expected)
+
+
 def test_layer_in_a_compiled_model_and_frozen(device):
     layer, offs = fw.GroupedLinear(2, 8, 8, device), torch.tensor([2, 5], device=device)
     input = randn(5, 8, device=device).requires_grad_()
