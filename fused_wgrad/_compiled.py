@@ -7,7 +7,7 @@ that share a version. The parameters are found through the running autograd node
 import torch
 from torch import Tensor
 
-from . import _extension, _linear, _megatron
+from . import _backward, _extension, _megatron
 from ._destination import Node
 
 _NEEDS = "fuse_compiled=True needs a main_grad on each trained parameter and a plain backward()"
@@ -19,7 +19,7 @@ def accumulate(
     weight_accumulator = _accumulator_of(weight)
     bias_accumulator = None if bias is None else _accumulator_of(bias)
     with torch.no_grad():
-        returned = _linear.parameter_gradients(
+        returned = _backward.parameter_gradients(
             input,
             grad_output,
             weight_accumulator.variable,

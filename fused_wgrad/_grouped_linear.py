@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _checks, _destination, _grouped, _ledger, _reference
+from ._autocast import autocast_operands
 from ._destination import InPlace, Route, is_plain
-from ._linear import autocast_operands
 
 
 class GroupedLinear(nn.Module):

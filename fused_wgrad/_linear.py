@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _casts, _checks, _destination, _extension, _ledger, _reference, _wgrad
-from ._destination import InPlace, Node, Route, is_plain
+from . import _casts, _destination, _extension, _reference
+from ._autocast import autocast_dtype, autocast_operands
+from ._backward import parameter_gradients
+from ._destination import is_plain
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
@@ -42,7 +44,7 @@ def affine(
     """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
     if not weight.requires_grad:
         if reuse_casts and weight.dtype is torch.float32 and _is_ordinary_call(input, weight):
-            dtype = _autocast_dtype(weight)
+            dtype = autocast_dtype(weight)
             weight = weight if dtype is None else _casts.reused(weight, dtype)
     elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
         input, operand = autocast_operands(input, weight, reuse_casts)
@@ -53,7 +55,7 @@ def affine(
             saver = _SaveFirst.apply(input, operand, weight)
         return _apply_fused(input, operand, weight, bias, saver, transposed)
     elif fuse_compiled and _is_compiling(input, weight, bias):
-        dtype = _autocast_dtype(weight)
+        dtype = autocast_dtype(weight)
         operand = weight.detach().t() if transposed else weight.detach()
         if dtype is not None and weight.dtype is not torch.float64:
             input, operand = input.to(dtype), operand.to(dtype)
@@ -101,34 +103,6 @@ def _is_compiling(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and type(weight) is nn.Parameter
         and (bias is None or type(bias) is nn.Parameter)
     )
-
-
-def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
-    device = "cuda" if weight.is_cuda else weight.device.type
-    # Dynamo cannot trace the question for the two usual devices, and need not.
-    available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
-    if available and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return None
-
-
-def autocast_operands(
-    input: Tensor, weight: Tensor, reuse_casts: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The two as autocast would cast them. No gradient flows through the weight's cast."""
-    dtype = _autocast_dtype(weight)
-    if dtype is None:
-        return input, weight.detach()
-    if input.dtype is not dtype and input.dtype in _extension.KERNEL_DTYPES:
-        input = input.to(dtype)
-    if weight.dtype is dtype or weight.dtype is torch.float64:
-        return input, weight.detach()
-    if reuse_casts:
-        return input, _casts.reused(weight, dtype)
-    # This einsum is the identity, but autocast casts for it through its cache. So a weight that is
-    # used twice is cast and kept once, as in stock PyTorch.
-    operand = torch._VF.einsum("...->...", (weight,)).detach()  # type: ignore[attr-defined]
-    return input, operand if operand.dtype is dtype else operand.to(dtype)
 
 
 class _SaveFirst(torch.autograd.Function):
@@ -221,68 +195,3 @@ class _CompiledLinear(torch.autograd.Function):
             input, grad_output, weight, trained_bias, ctx.transposed
         )
         return grad_output.matmul(operand), None, None, None, None
-
-
-def parameter_gradients(
-    input: Tensor,
-    grad_output: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    weight_accumulator: Node,
-    bias_accumulator: Node = None,
-    sm_margin: int = 0,
-    transposed: bool = False,
-) -> tuple[Tensor | None, Tensor | None]:
-    """Accumulates a layer's gradients, and returns what backward is to return for the two."""
-    if input.dim() != grad_output.dim():
-        input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
-    for_weight = _destination.choose(weight, weight_accumulator, grad_output)
-    for_bias: InPlace | Route = Route.UNWANTED
-    if bias is not None:
-        for_bias = _destination.choose(bias, bias_accumulator, grad_output)
-    right, left = (grad_output, input) if transposed else (input, grad_output)
-
-    grad_weight = grad_bias = fused_bias = None
-    if isinstance(for_weight, InPlace):
-        if isinstance(for_bias, InPlace) and not transposed:  # the GEMM sums its left operand
-            fused_bias = for_bias.buffer if for_bias.overwrite == for_weight.overwrite else None
-        ledger = _ledger.before_write(weight)
-        slot = ledger.slot(weight) if ledger else None
-        has_sum = _wgrad.accumulate(
-            right,
-            left,
-            for_weight.buffer,
-            fused_bias,
-            slot,
-            for_weight.overwrite,
-            "auto",
-            sm_margin,
-        )
-        if ledger and has_sum:
-            ledger.record(weight, for_weight.buffer)
-        grad_weight = for_weight.commit()
-    elif for_weight is Route.ORDINARY:
-        grad_weight = _ordinary_weight_gradient(right, left, weight)
-
-    if isinstance(for_bias, InPlace):
-        if fused_bias is None:
-            _checks.check_gradient("bias_grad", for_bias.buffer, grad_output.shape[-1:], input)
-            _reference.bias_grad(grad_output, for_bias.buffer, for_bias.overwrite)
-        grad_bias = for_bias.commit()
-    elif for_bias is Route.ORDINARY:
-        dtype = torch.promote_types(grad_output.dtype, torch.float32)
-        grad_bias = _reference.as_rows(grad_output).sum(0, dtype=dtype)
-    return grad_weight, grad_bias
-
-
-def _ordinary_weight_gradient(input: Tensor, grad_output: Tensor, weight: Tensor) -> Tensor:
-    input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
-    if weight.dtype is not torch.float32 or input.dtype is torch.float32:
-        return grad_output.t().mm(input)
-    # Under autocast, an fp32 weight's gradient must not pass through 16 bits.
-    if torch.is_grad_enabled() or not is_plain(grad_output):
-        with torch.autocast(weight.device.type, enabled=False):
-            return grad_output.t().float().mm(input.float())
-    gradient = torch.empty_like(weight)
-    _wgrad.accumulate(input, grad_output, gradient, overwrite=True)
-    return gradient

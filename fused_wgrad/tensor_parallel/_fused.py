@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._linear import parameter_gradients
+from .._backward import parameter_gradients
 from .._reference import as_rows
 from . import _algorithms, _ordinary
 from ._algorithms import matmul

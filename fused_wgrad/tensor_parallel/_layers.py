@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _sharding
+from .._autocast import autocast_operands
 from .._destination import is_plain
-from .._linear import autocast_operands, can_fuse, linear
+from .._linear import can_fuse, linear
 from . import _fused, _ordinary
 from ._plan import make_plan
 

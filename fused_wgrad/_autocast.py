@@ -1,0 +1,34 @@
+"""Casts a layer's operands as autocast would, but keeps the weight's cast out of autograd."""
+
+import torch
+from torch import Tensor
+
+from . import _casts, _extension
+
+
+def autocast_dtype(weight: Tensor) -> torch.dtype | None:
+    device = "cuda" if weight.is_cuda else weight.device.type
+    # Dynamo cannot trace the question for the two usual devices, and need not.
+    available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
+    if available and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def autocast_operands(
+    input: Tensor, weight: Tensor, reuse_casts: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The two as autocast would cast them. No gradient flows through the weight's cast."""
+    dtype = autocast_dtype(weight)
+    if dtype is None:
+        return input, weight.detach()
+    if input.dtype is not dtype and input.dtype in _extension.KERNEL_DTYPES:
+        input = input.to(dtype)
+    if weight.dtype is dtype or weight.dtype is torch.float64:
+        return input, weight.detach()
+    if reuse_casts:
+        return input, _casts.reused(weight, dtype)
+    # This einsum is the identity, but autocast casts for it through its cache. So a weight that is
+    # used twice is cast and kept once, as in stock PyTorch.
+    operand = torch._VF.einsum("...->...", (weight,)).detach()  # type: ignore[attr-defined]
+    return input, operand if operand.dtype is dtype else operand.to(dtype)
