@@ -107,7 +107,8 @@ def copy_rate() -> float:
     """Bytes read and written in a microsecond, by a large copy on this card."""
     source = torch.randn(2**29, device="cuda")
     destination = torch.empty_like(source)
-    copy = gpu_times({"copy": destination.copy_}, [source], 1500)["copy"]
+    # Eagerly: in a graph, a copy goes to the copy engines, which are slower than the SMs.
+    copy = wall_times({"copy": destination.copy_}, [source], calls=20)["copy"]
     return 2 * source.nbytes / copy
 
 

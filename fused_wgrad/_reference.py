@@ -34,12 +34,13 @@ def wgrad(input: Tensor, grad_output: Tensor, main_grad: Tensor, overwrite: bool
     if right.shape[0] == 0:
         if overwrite:
             main_grad.zero_()
-    elif main_grad.dtype == right.dtype:
+    elif main_grad.dtype == right.dtype and (right.is_cpu or right.element_size() >= 4):
         main_grad.addmm_(left, right, beta=beta)
-    elif right.dtype == torch.float64:
-        main_grad.copy_(main_grad.double().addmm_(left, right, beta=beta))
-    else:
-        main_grad.addmm_(left.float(), right.float(), beta=beta)
+    else:  # on a GPU, a 16-bit addmm rounds more than once
+        wide = _wide_dtype(right)
+        result = main_grad.to(wide).addmm_(left.to(wide), right.to(wide), beta=beta)
+        if result is not main_grad:
+            main_grad.copy_(result)
 
 
 def bias_grad(grad_output: Tensor, target: Tensor, overwrite: bool) -> None:

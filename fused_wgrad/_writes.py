@@ -2,7 +2,8 @@
 
 Fused optimizers, collectives and writes through `.data` do not bump the version, but all of them
 ask the storage for a writable pointer, and that ends its copy-on-write state. With no clone alive,
-ending that state copies nothing. A CUDA graph's replay asks for no pointer, and is not seen.
+ending that state copies nothing. CUDA's foreach kernels do not ask, but bump the version. So two
+writes are not seen: a foreach kernel's through `.data`, and a CUDA graph's replay.
 """
 
 import functools
@@ -26,7 +27,8 @@ def stamp(tensor: Tensor) -> object:
             return object()
         storage._fused_wgrad_epoch = object()
         storage.resize_ = functools.partial(_resize, weakref.ref(storage))
-    return storage._fused_wgrad_epoch, tensor.storage_offset(), tensor.shape, tensor.stride()
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return storage._fused_wgrad_epoch, tensor._version, layout
 
 
 def _resize(reference: weakref.ref[Any], size: int) -> Any:

@@ -228,7 +228,7 @@ WRITES = {
     "in place": lambda w: w.detach().mul_(2),
     "data in place": lambda w: w.data.mul_(2),
     "a row of data": lambda w: w.data[3].zero_(),
-    "foreach on data": lambda w: torch._foreach_add_([w.data], 1),
+    "foreach": lambda w: torch._foreach_add_([w.detach()], 1),
     "data assigned": lambda w: setattr(w, "data", w.data * 2),
     "data transposed": lambda w: setattr(w, "data", w.data.t()),
 }

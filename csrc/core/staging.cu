@@ -107,7 +107,9 @@ struct Staged {
     };
     input = !fits(problem.input) && !fits(problem.input.transposed());
     grad_output = !fits(problem.grad_output) && !fits(problem.grad_output.transposed());
-    main_grad = !fits(problem.main_grad);
+    // To add into 16 bits, some of cuBLASLt's kernels round the product first, and then the sum.
+    const bool rounds_twice = problem.main_grad.dtype != DType::kFloat32 && !problem.overwrite;
+    main_grad = rounds_twice || !fits(problem.main_grad);
   }
 };
 
