@@ -32,7 +32,7 @@ WgradProblem tidied(WgradProblem problem) {
 
 #ifdef FUSED_WGRAD_SM90
 constexpr double kLeastFlopsForSm90 = 1e9;
-// Where nothing may be timed, the Hopper kernel takes gradients of four waves of tiles or more.
+// From this many elements on (four waves of tiles), the Hopper kernel needs no trial.
 constexpr int64_t kLargeGradient = int64_t{1} << 24;
 
 auto& sm90_won = *new LruCache<ProblemKey, bool>(blaslt::kMostPlans);
@@ -41,17 +41,16 @@ void run_sm90(const WgradProblem& problem, const WgradExtras& extras, const Cont
   sm90::run(problem, extras, sm90::choose_tiling(problem, context), context);
 }
 
-// cuBLASLt has hundreds of kernels, and no rule of ours foresees when one of them suits a shape.
-bool sm90_is_faster(const WgradProblem& problem, const Context& context) {
-  const bool guess = problem.out_features() * problem.in_features() >= kLargeGradient;
-  if (!wants_tuning(problem)) return guess;
+// With few tiles, the winner is whoever has a tile that happens to fill the SMs. cuBLASLt has
+// hundreds, so no rule of ours can foresee it.
+bool sm90_wins_race(const WgradProblem& problem, const Context& context) {
   const ProblemKey key = tuning_key(problem, context.device);
   if (const auto known = sm90_won.find(key)) return *known;
-  if (is_capturing(context.stream)) return guess;
+  if (is_capturing(context.stream) || !blaslt::supports(problem, context)) return true;
   const auto run = [&](int candidate, const WgradProblem& trial) {
-    if (candidate == 1 || !blaslt::run(trial, context)) run_sm90(trial, {}, context);
+    if (candidate == 0 || !blaslt::run(trial, context)) run_sm90(trial, {}, context);
   };
-  const bool won = fastest_candidate(problem, 2, run, context) == 1;
+  const bool won = fastest_candidate(problem, 2, run, context) == 0;
   sm90_won.put(key, won);
   return won;
 }
@@ -63,7 +62,8 @@ bool sm90_takes(const WgradProblem& problem, const WgradExtras& extras, Backend 
   if (problem.flops() < kLeastFlopsForSm90) return false;
   // After cuBLASLt, each extra would cost a pass of its own.
   if (extras.bias_grad != nullptr || extras.sq_norm != nullptr) return true;
-  return sm90_is_faster(problem, context);
+  if (problem.out_features() * problem.in_features() >= kLargeGradient) return true;
+  return !wants_tuning(problem) || sm90_wins_race(problem, context);
 }
 #else
 bool sm90_takes(const WgradProblem&, const WgradExtras&, Backend, const Context&) { return false; }

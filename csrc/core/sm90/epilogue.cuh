@@ -109,7 +109,7 @@ class Epilogue {
         Barrier& fetched = shared_.fetched[warp_][buffer];
         fetched.arrive_expecting(kSliceBytes);
         tma_load(shared_.buffers[warp_][buffer], parameters_.main_grad, corner_of(strip, slice),
-                 fetched, Keep::kBriefly);
+                 fetched);
       }
     }
     __syncwarp();
@@ -161,8 +161,7 @@ class Epilogue {
     if (!is_elected()) return;
     const CUtensorMap& map =
         strip.tile == kInScratch ? parameters_.split_scratch : parameters_.main_grad;
-    tma_store(shared_.buffers[warp_][buffer], map, corner_of(strip, slice),
-              strip.tile == kInScratch ? Keep::kNormally : Keep::kBriefly);
+    tma_store(shared_.buffers[warp_][buffer], map, corner_of(strip, slice));
   }
 
   __device__ void report_squares() {

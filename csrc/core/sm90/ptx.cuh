@@ -85,16 +85,11 @@ struct Corner {
   int column, row, slab;
 };
 
-// What L2 is told of a transfer's lines. main_grad is touched once, and should not evict operands.
-enum class Keep : uint64_t { kNormally = 0x1000000000000000, kBriefly = 0x12f0000000000000 };
-
-__device__ inline void tma_load(void* box, const CUtensorMap& map, Corner at, Barrier& landed,
-                                Keep keep = Keep::kNormally) {
+__device__ inline void tma_load(void* box, const CUtensorMap& map, Corner at, Barrier& landed) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "r"(landed.address()),
-      "l"(static_cast<uint64_t>(keep))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "r"(landed.address())
       : "memory");
 }
 
@@ -109,12 +104,12 @@ __device__ inline void tma_load_for_both(void* box, const CUtensorMap& map, Corn
       : "memory");
 }
 
-__device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at, Keep keep) {
+__device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%1, {%2, %3, %4}], [%0], %5;\n"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
+      " [%1, {%2, %3, %4}], [%0];\n"
       "cp.async.bulk.commit_group;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "l"(static_cast<uint64_t>(keep))
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab)
       : "memory");
 }
 
