@@ -4,7 +4,10 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from . import _writes
 
@@ -27,18 +30,16 @@ def reused(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return entry[1]
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Frees the casts that the step will outdate."""
+def _around_step(*_: object) -> None:
+    """Forgets every cast: a fused optimizer writes unseen, and may hold an alias of the weight."""
     global _step_was_captured
     if torch.compiler.is_dynamo_compiling():
         return
-    for group in optimizer.param_groups if _kept else ():
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                _kept.pop(id(parameter), None)
+    _kept.clear()
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         _step_was_captured = True  # its replays will change weights unseen
 
 
 # From the start, since a step may be captured before any cast is kept.
-register_optimizer_step_pre_hook(_before_step)
+register_optimizer_step_pre_hook(_around_step)  # frees the memory for the step
+register_optimizer_step_post_hook(_around_step)  # a closure makes new casts inside it

@@ -246,6 +246,15 @@ def test_a_stale_cast_is_never_served(device, write):
     assert relative_error(after, before) > 0.05
 
 
+def test_a_cast_made_in_a_closure_does_not_outlive_the_step(device):
+    stock, model = twins(device, reuse_casts=True)
+    input = randn(5, 8, device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1, fused=True)
+    optimizer.step(lambda: autocast_backward(model, input))
+    stock.load_state_dict(model.state_dict())
+    torch.testing.assert_close(autocast_backward(model, input), autocast_backward(stock, input))
+
+
 def test_weights_that_share_a_storage_each_notice_a_write(device):
     stock, model = twins(device, reuse_casts=True)
     flat, input = randn(2, 8, 8, device=device), randn(5, 8, device=device)
