@@ -38,11 +38,14 @@ inline unsigned blocks_for_chunks(int64_t chunks) {
 
 __device__ inline int this_warps_chunk() { return blockIdx.x * kChunksPerBlock + warp_index(); }
 
-// The last of `count` tensors whose first chunk is not past `chunk`.
+// The last of `count` tensors whose first chunk is not past `chunk`. Each look waits for memory, so
+// the search starts where the tensor would be if all were alike.
 template <typename FirstChunk>
 __device__ int tensor_holding(int chunk, int count, FirstChunk first_chunk) {
-  int low = 0;
-  for (int high = count - 1; low < high;) {
+  const int guess = min(static_cast<int>((chunk + 0.5f) / first_chunk(count) * count), count - 1);
+  const bool is_earlier = chunk < first_chunk(guess), is_later = chunk >= first_chunk(guess + 1);
+  int low = is_earlier ? 0 : guess + is_later;
+  for (int high = is_later ? count - 1 : guess - is_earlier; low < high;) {
     const int middle = low + (high - low + 1) / 2;
     if (first_chunk(middle) <= chunk) {
       low = middle;
