@@ -67,10 +67,11 @@ def test_does_not_tune_when_memory_is_short():
     torch.cuda.empty_cache()
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 100 * MB) / total)
+    torch.cuda.synchronize()
     try:
-        races = races_during(
-            lambda: fw.wgrad_accumulate(input, grad_output, main_grad, backend="blaslt")
-        )
+        with torch.cuda.stream(torch.cuda.Stream()):  # for which the allocator has nothing cached
+            races = races_during(lambda: fw.wgrad_accumulate(input, grad_output, main_grad))
+        torch.cuda.synchronize()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert races == 0

@@ -139,8 +139,14 @@ def test_wrong_argument_raises_before_writing(device, message, change):
     assert torch.equal(main_grad, before)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("engine", [ENGINES[3], SM90])
+SANITIZED_SM90 = pytest.param(*SM90.values, marks=[*SM90.marks, pytest.mark.sanitize], id=SM90.id)
+
+
+# racecheck crashes in the cuBLAS kernel for this shape, as it does under a bare torch.addmm.
+@pytest.mark.parametrize(
+    "engine",
+    [ENGINES[3], SANITIZED_SM90],
+)
 def test_bad_device_offsets_are_clamped(engine):
     device, backend = engine
     input, grad_output, _ = operands(2300, 72, 136, device)

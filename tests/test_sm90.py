@@ -1,5 +1,6 @@
 """The Hopper kernel in each of its tilings."""
 
+import functools
 import random
 
 import pytest
@@ -110,9 +111,20 @@ def test_auto_takes_it_for_a_large_layer_and_needs_no_other_pass():
         "bias_grad": torch.zeros(4096, device="cuda"),
         "sq_norm": torch.zeros(1, device="cuda"),
     }
-    names = kernels_launched(lambda: fw.wgrad_accumulate(input, grad_output, main_grad, **extras))
+    run = functools.partial(fw.wgrad_accumulate, input, grad_output, main_grad, **extras)
+    run()  # tunes
+    names = kernels_launched(run)
     assert names
     assert all("sm90::" in name for name in names)
+
+
+def test_one_race_serves_nearby_token_counts_and_every_extra():
+    races = []
+    for tokens in (16000, 8200, 16384):
+        for backend in ("auto", "sm90"):
+            run_and_check(*operands(tokens, 520, 776, "cuda"), backend)
+            races.append(_extension.load().tuning_count())
+    assert len(set(races)) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """track_norm gives the norm of the gradients as they stand when its block ends."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ class Model(nn.Module):
 @pytest.fixture(params=["grad", "main_grad", "main_grad by hand"])
 def training(request, device):
     """A converted model, large enough on the GPU for the Hopper kernel, and its backward pass."""
-    width, count = (2048, 1024) if device == "cuda" else (16, 12)
+    width, count = (4096, 256) if device == "cuda" else (16, 12)
     model = fw.convert(Model(width).to(device))
     if request.param == "main_grad":
         fw.attach_main_grads(model.parameters())
@@ -158,5 +159,30 @@ def test_sums_from_the_epilogue_spare_the_second_read(training, monkeypatch):
         backward()
     read = dict(zip(dict(model.named_parameters()), sizes, strict=True))
     assert read["plain.weight"] == read["reused.weight"] == 1
-    assert read["embedding.weight"] == read["penalised.weight"] == 2048 * 2048
+    assert read["embedding.weight"] == read["penalised.weight"] == 4096 * 4096
     check(norm, model)
+
+
+@pytest.mark.hopper
+def test_a_trace_shows_that_summed_gradients_are_not_read_again(tmp_path):
+    model = nn.Sequential(*(fw.Linear(4096, 4096, device="cuda") for _ in range(3)))
+    input = torch.randn(256, 4096, device="cuda")
+
+    def traced(reread):
+        with torch.autocast("cuda", BF16):
+            loss = model(input).square().mean()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            with fw.track_norm(model.parameters(), reread=reread) as norm:
+                loss.backward()
+            torch.cuda.synchronize()
+        check(norm, model)
+        profile.export_chrome_trace(str(tmp_path / "trace.json"))
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        kernels = [event for event in events if event.get("cat") == "kernel"]
+        blocks = sum(k["args"]["grid"][0] for k in kernels if "reduce_chunks" in k["name"])
+        return blocks * 64 * 1024, sum("add_strip_squares" in k["name"] for k in kernels)
+
+    most_bytes_read, sums_taken = traced(reread=True)
+    assert most_bytes_read > 3 * model[0].weight.nbytes and sums_taken == 0
+    most_bytes_read, sums_taken = traced(reread=False)
+    assert most_bytes_read <= 128 * 1024 and sums_taken == 3  # the biases, and the three sums

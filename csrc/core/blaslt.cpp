@@ -1,5 +1,6 @@
 #include "blaslt.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "lru_cache.h"
@@ -45,7 +46,7 @@ LtAlgorithm tuned_algorithm(const Plan& plan, const WgradProblem& problem, const
   const RelaxedCapture relaxed;
   const std::vector<LtAlgorithm> candidates =
       plan.matmul->candidates(problem, kMostCandidates, context);
-  if (candidates.empty()) return *plan.algorithm;
+  if (candidates.size() < 2) return *plan.algorithm;
 
   const ProblemKey key = tuning_key(problem, context.device);
   if (const auto winner = winners.find(key)) {
@@ -59,10 +60,21 @@ LtAlgorithm tuned_algorithm(const Plan& plan, const WgradProblem& problem, const
   const auto run = [&](int index, const WgradProblem& trial) {
     if (!plan.matmul->run(trial, candidates[index], context)) refused[index] = true;
   };
-  const int index = fastest_candidate(problem, candidates.size(), run, context);
+  const std::vector<float> times = race(problem, candidates.size(), run, context);
+  const int index = std::min_element(times.begin(), times.end()) - times.begin();
   const LtAlgorithm& fastest = refused[index] ? *plan.algorithm : candidates[index];
   winners.put(key, fastest);
   return fastest;
+}
+
+Plan tuned_plan(const WgradProblem& problem, const Context& context) {
+  Plan plan = plan_for(problem, context);
+  if (plan.awaits_tuning && !is_capturing(context.stream)) {
+    plan.algorithm = tuned_algorithm(plan, problem, context);
+    plan.awaits_tuning = false;
+    plans.put(exact_key(problem, context.device), plan);
+  }
+  return plan;
 }
 
 }  // namespace
@@ -71,14 +83,13 @@ bool supports(const WgradProblem& problem, const Context& context) {
   return plan_for(problem, context).algorithm.has_value();
 }
 
+bool tune(const WgradProblem& problem, const Context& context) {
+  return tuned_plan(problem, context).algorithm.has_value();
+}
+
 bool run(const WgradProblem& problem, const Context& context) {
-  Plan plan = plan_for(problem, context);
+  const Plan plan = tuned_plan(problem, context);
   if (!plan.algorithm) return false;
-  if (plan.awaits_tuning && !is_capturing(context.stream)) {
-    plan.algorithm = tuned_algorithm(plan, problem, context);
-    plan.awaits_tuning = false;
-    plans.put(exact_key(problem, context.device), plan);
-  }
   if (plan.matmul->run(problem, *plan.algorithm, context)) return true;
   plans.put(exact_key(problem, context.device), {});
   return false;

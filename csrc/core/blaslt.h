@@ -11,6 +11,9 @@ constexpr size_t kMostPlans = 1024;
 // Whether the library has an algorithm. Writes nothing, and does not wait for the GPU.
 bool supports(const WgradProblem& problem, const Context& context);
 
+// As supports(), but also times the candidates, if run() would.
+bool tune(const WgradProblem& problem, const Context& context);
+
 // Returns false, with nothing written, where supports() does or the library refuses.
 [[nodiscard]] bool run(const WgradProblem& problem, const Context& context);
 

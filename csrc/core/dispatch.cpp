@@ -2,9 +2,7 @@
 #include <utility>
 
 #include "blaslt.h"
-#include "lru_cache.h"
 #include "staging.h"
-#include "tuning.h"
 #include "wgrad.h"
 
 #ifdef FUSED_WGRAD_SM90
@@ -30,50 +28,18 @@ WgradProblem tidied(WgradProblem problem) {
   return problem;
 }
 
+// Runs the Hopper kernel, unless it cannot or cuBLASLt is expected to be faster.
+bool try_sm90([[maybe_unused]] const WgradProblem& problem,
+              [[maybe_unused]] const WgradExtras& extras, [[maybe_unused]] Backend backend,
+              [[maybe_unused]] const Context& context) {
 #ifdef FUSED_WGRAD_SM90
-constexpr double kLeastFlopsForSm90 = 1e9;
-// From this many elements on (four waves of tiles), the Hopper kernel needs no trial.
-constexpr int64_t kLargeGradient = int64_t{1} << 24;
-
-auto& sm90_won = *new LruCache<ProblemKey, bool>(blaslt::kMostPlans);
-
-void run_sm90(const WgradProblem& problem, const WgradExtras& extras, const Context& context) {
-  sm90::run(problem, extras, sm90::choose_tiling(problem, context), context);
-}
-
-// With few tiles, the winner is whoever has a tile that happens to fill the SMs. cuBLASLt has
-// hundreds, so no rule of ours can foresee it.
-bool sm90_wins_race(const WgradProblem& problem, const Context& context) {
-  const ProblemKey key = tuning_key(problem, context.device);
-  if (const auto known = sm90_won.find(key)) return *known;
-  if (is_capturing(context.stream) || !blaslt::supports(problem, context)) return true;
-  const auto run = [&](int candidate, const WgradProblem& trial) {
-    if (candidate == 0 || !blaslt::run(trial, context)) run_sm90(trial, {}, context);
-  };
-  const bool won = fastest_candidate(problem, 2, run, context) == 0;
-  sm90_won.put(key, won);
-  return won;
-}
-
-bool sm90_takes(const WgradProblem& problem, const WgradExtras& extras, Backend backend,
-                const Context& context) {
   if (backend == Backend::kBlasLt || !sm90::supports(problem, context)) return false;
-  if (backend == Backend::kSm90) return true;
-  if (problem.flops() < kLeastFlopsForSm90) return false;
-  // After cuBLASLt, each extra would cost a pass of its own.
-  if (extras.bias_grad != nullptr || extras.sq_norm != nullptr) return true;
-  if (problem.out_features() * problem.in_features() >= kLargeGradient) return true;
-  return !wants_tuning(problem) || sm90_wins_race(problem, context);
-}
+  const auto tiling = sm90::choose(problem, extras, backend, context);
+  if (tiling) sm90::run(problem, extras, *tiling, context);
+  return tiling.has_value();
 #else
-bool sm90_takes(const WgradProblem&, const WgradExtras&, Backend, const Context&) { return false; }
-void run_sm90(const WgradProblem&, const WgradExtras&, const Context&) {}
+  return false;
 #endif
-
-bool run_product(const WgradProblem& problem, Backend backend, const Context& context) {
-  if (!sm90_takes(problem, {}, backend, context)) return blaslt::run(problem, context);
-  run_sm90(problem, {}, context);
-  return true;
 }
 
 }  // namespace
@@ -81,10 +47,7 @@ bool run_product(const WgradProblem& problem, Backend backend, const Context& co
 Outcome wgrad(const WgradProblem& given, const WgradExtras& extras, Backend backend,
               const Context& context) {
   WgradProblem problem = tidied(given);
-  if (sm90_takes(problem, extras, backend, context)) {
-    run_sm90(problem, extras, context);
-    return Outcome::kWithExtras;
-  }
+  if (try_sm90(problem, extras, backend, context)) return Outcome::kWithExtras;
   if (backend == Backend::kSm90) return Outcome::kUnsupported;
 
   if (!problem.main_grad.is_row_major() && problem.main_grad.transposed().is_row_major()) {
@@ -92,11 +55,14 @@ Outcome wgrad(const WgradProblem& given, const WgradExtras& extras, Backend back
     problem.main_grad = problem.main_grad.transposed();
   }
   const auto supports = [&](const WgradProblem& panel) { return blaslt::supports(panel, context); };
-  const auto run = [&](const WgradProblem& panel) {
-    if (!run_product(panel, backend, context)) throw std::logic_error("a panel lost its algorithm");
+  const auto multiply = [&](const WgradProblem& part) {
+    return try_sm90(part, {}, backend, context) || blaslt::run(part, context);
   };
-  const bool done = needs_staging(problem) ? run_staged(problem, supports, run, context)
-                                           : run_product(problem, backend, context);
+  const auto run = [&](const WgradProblem& panel) {
+    if (!multiply(panel)) throw std::logic_error("a panel lost its algorithm");
+  };
+  const bool done =
+      needs_staging(problem) ? run_staged(problem, supports, run, context) : multiply(problem);
   return done ? Outcome::kProductOnly : Outcome::kUnsupported;
 }
 

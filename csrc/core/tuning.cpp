@@ -99,15 +99,14 @@ bool is_capturing(gpu::Stream stream) {
   return status != GPU(StreamCaptureStatusNone);
 }
 
-int fastest_candidate(const WgradProblem& problem, int candidates,
-                      const std::function<void(int, const WgradProblem&)>& run,
-                      const Context& context) {
-  if (candidates < 2) return 0;
+std::vector<float> race(const WgradProblem& problem, int candidates,
+                        const std::function<void(int, const WgradProblem&)>& run,
+                        const Context& context) {
   const RelaxedCapture relaxed;
   const Matrix& output = problem.main_grad;
   const size_t bytes = output.rows * output.row_stride * size_of(output.dtype);
   const Scratch scratch = allocate_if_plentiful(bytes, context);
-  if (!scratch) return 0;
+  if (!scratch) return {};
   GPU_CHECK(GPU(MemsetAsync)(scratch.get(), 0, bytes, context.stream));
   WgradProblem trial = problem;
   trial.main_grad.data = scratch.get();
@@ -133,11 +132,13 @@ int fastest_candidate(const WgradProblem& problem, int candidates,
   std::vector<float> scores;
   for (std::vector<float>& of_candidate : times) {
     std::sort(of_candidate.begin(), of_candidate.end());
-    scores.push_back(std::accumulate(of_candidate.begin(), of_candidate.end() - 1, 0.0f));
+    const float all_but_slowest =
+        std::accumulate(of_candidate.begin(), of_candidate.end() - 1, 0.0f);
+    scores.push_back(all_but_slowest * 1000 / ((kRounds - 1) * calls));
   }
   scores[0] *= 1 - kNoise;
   ++races;
-  return std::min_element(scores.begin(), scores.end()) - scores.begin();
+  return scores;
 }
 
 int64_t tuning_count() { return races; }

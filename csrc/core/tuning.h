@@ -3,7 +3,7 @@
 
 #include <array>
 #include <functional>
-#include <optional>
+#include <vector>
 
 #include "wgrad.h"
 
@@ -35,12 +35,13 @@ class RelaxedCapture {
   GPU(StreamCaptureMode) mode_ = GPU(StreamCaptureModeRelaxed);
 };
 
-// Times run(candidate, trial) for each candidate, where `trial` is the problem with scratch in
-// place of main_grad, and returns the fastest. Candidate 0 is the default: it wins a close race,
-// and when memory is short. Waits for the stream, which must not be capturing.
-int fastest_candidate(const WgradProblem& problem, int candidates,
-                      const std::function<void(int, const WgradProblem&)>& run,
-                      const Context& context);
+// The microseconds that run(candidate, trial) takes for each candidate, where `trial` is the
+// problem with scratch in place of main_grad. Candidate 0 is the default: its time is shaded, so
+// that it wins a close race. Returns nothing when memory is short. Waits for the stream, which must
+// not be capturing.
+std::vector<float> race(const WgradProblem& problem, int candidates,
+                        const std::function<void(int, const WgradProblem&)>& run,
+                        const Context& context);
 
 // How many races have been timed in this process.
 int64_t tuning_count();

@@ -2,10 +2,10 @@
 //
 // A strip is cut into slices of 16 x 32. A slice leaves through one of the warp's own buffers: TMA
 // fetches the old gradient into it, the warp adds and squares, and TMA stores it. When a tile ends,
-// its first slices leave at once, their old values being there already, and the rest are parked in
-// spare registers. These chores are then spread evenly over the next tile's main loop:
-//
-//   fetch for each parked slice | send each parked slice | fetch for the new tile's first slices
+// its first slices are added at once, their old values being there already, and the rest are parked
+// in spare registers. The next tile's main loop is then divided into turns. In each, the warp sends
+// one slice, and refills the buffer that it sent in the turn before: for a parked slice if one
+// still needs it, and else for the new tile.
 //
 // So memory traffic is steady instead of coming from all SMs at once, and nothing waits for it.
 #pragma once
@@ -18,14 +18,15 @@ namespace fused_wgrad::sm90 {
 template <typename Tile>
 class Epilogue {
   static constexpr int kBuffers = Tile::kBuffers;
-  static constexpr int kParked = Tile::kSlices - kBuffers;
-  static constexpr int kParkedChores = 2 * kParked;
-  static constexpr int kChores = kParkedChores + kBuffers;
+  static constexpr int kSlices = Tile::kSlices;
+  static constexpr int kParked = kSlices - kBuffers;
+  static constexpr int kTurns = kSlices + 1;
   static_assert(0 < kParked && kParked <= kBuffers);
 
   struct Strip {
     Corner corner;
     int tile;
+    bool changes;
   };
 
  public:
@@ -37,17 +38,20 @@ class Epilogue {
     const Corner& corner = assignment.corner;
     current_ = {
         {uniform(corner.column), uniform(corner.row) + warp_ * kStripRows, uniform(corner.slab)},
-        uniform(assignment.tile)};
+        uniform(assignment.tile),
+        parameters_.overwrite || uniform(assignment.has_tokens)};
   }
 
-  // Called after each of a tile's `steps` steps. The last chore comes early, so that its fetch
+  // Called after each of a tile's `steps` steps. The last turn comes early, so that its fetch
   // lands.
   __device__ void do_chores(int step, int steps) {
-    constexpr int kTurns = kChores + 3;
-    while (chore_ < kChores && (chore_ + 1) * steps <= (step + 1) * kTurns) do_next_chore();
+    // The warpgroups are half a turn apart, so that one keeps the tensor cores busy.
+    const int lag = warp_ * kStripRows / kMmaRows;
+    constexpr int kHalfTurns = 2 * (kTurns + 1);
+    while (turn_ < kTurns && (2 * turn_ + lag) * steps < (step + 1) * kHalfTurns) take_turn(true);
   }
 
-  __device__ void end_tile(float (&sums)[Tile::kSlices * kSliceValues]) {
+  __device__ void end_tile(float (&sums)[kSlices * kSliceValues]) {
     squares_ = 0;
 #pragma unroll
     for (int slice = 0; slice < kBuffers; ++slice) {
@@ -55,42 +59,45 @@ class Epilogue {
     }
     publish();
 #pragma unroll
-    for (int slice = 0; slice < kBuffers; ++slice) store(current_, slice, slice);
-#pragma unroll
     for (int i = 0; i < kParked * kSliceValues; ++i) {
       parked_values_[i] = sums[kBuffers * kSliceValues + i];
     }
     parked_ = current_;
-    chore_ = 0;
+    turn_ = 0;
   }
 
   __device__ void finish() {
-    while (chore_ < kParkedChores) do_next_chore();
+    while (has_parked() && turn_ < kSlices) take_turn(false);
     if (is_elected()) wait_for_stores_to_land();
   }
 
  private:
-  __device__ void do_next_chore() {
-    if (chore_ < kParked) {
-      fetch(parked_, kBuffers + chore_, chore_, kBuffers - 1 - chore_);
-    } else if (chore_ < kParkedChores) {
-      send_parked(chore_ - kParked);
-    } else {
-      const int buffer = chore_ - kParkedChores;
-      fetch(current_, buffer, buffer, kParked - 1 - buffer);
+  static constexpr int kNoTile = kInScratch - 1;
+
+  __device__ bool has_parked() const { return parked_.tile != kNoTile; }
+
+  __device__ void take_turn(bool has_current) {
+    const int sent = turn_ - 1;
+    if (turn_ < kSlices && has_parked()) send(turn_);
+    if (sent >= kParked) {
+      if (has_current) fetch(current_, sent % kBuffers);
+    } else if (sent >= 0) {
+      fetch(parked_, sent + kBuffers);
     }
-    ++chore_;
+    ++turn_;
   }
 
-  __device__ void send_parked(int buffer) {
-    // Registers cannot be indexed at run time, so each slice has its own copy of this code.
+  __device__ void send(int slice) {
+    if (slice >= kBuffers) {
+      // Registers cannot be indexed at run time, so each slice has its own copy of this code.
 #pragma unroll
-    for (int i = 0; i < kParked; ++i) {
-      if (i == buffer) merge(parked_values_ + i * kSliceValues, parked_, i);
+      for (int i = 0; i < kParked; ++i) {
+        if (kBuffers + i == slice) merge(parked_values_ + i * kSliceValues, parked_, i);
+      }
+      publish();
     }
-    publish();
-    store(parked_, kBuffers + buffer, buffer);
-    if (buffer == kParked - 1) report_squares();
+    store(parked_, slice);
+    if (slice == kSlices - 1) report_squares();
   }
 
   __device__ bool adds_old_values(const Strip& strip) const {
@@ -101,15 +108,15 @@ class Epilogue {
     return {strip.corner.column + slice * kSliceColumns, strip.corner.row, strip.corner.slab};
   }
 
-  // Waits until the buffer's last store has read it, `later_stores` having been issued since.
-  __device__ void fetch(const Strip& strip, int slice, int buffer, int later_stores) {
+  // Waits until the previous turn's store has read the buffer.
+  __device__ void fetch(const Strip& strip, int slice) {
     if (is_elected()) {
-      wait_for_stores_except<kBuffers - 1>(later_stores);
+      turn_ < kSlices ? wait_for_stores_except<1>() : wait_for_stores_except<0>();
       if (adds_old_values(strip)) {
-        Barrier& fetched = shared_.fetched[warp_][buffer];
+        Barrier& fetched = shared_.fetched[warp_][slice % kBuffers];
         fetched.arrive_expecting(kSliceBytes);
-        tma_load(shared_.buffers[warp_][buffer], parameters_.main_grad, corner_of(strip, slice),
-                 fetched);
+        tma_load(shared_.buffers[warp_][slice % kBuffers], parameters_.main_grad,
+                 corner_of(strip, slice), fetched, Keep::kBriefly);
       }
     }
     __syncwarp();
@@ -157,11 +164,13 @@ class Epilogue {
     __syncwarp();
   }
 
-  __device__ void store(const Strip& strip, int slice, int buffer) {
+  __device__ void store(const Strip& strip, int slice) {
     if (!is_elected()) return;
-    const CUtensorMap& map =
-        strip.tile == kInScratch ? parameters_.split_scratch : parameters_.main_grad;
-    tma_store(shared_.buffers[warp_][buffer], map, corner_of(strip, slice));
+    if (!strip.changes) return skip_store();
+    const bool in_scratch = strip.tile == kInScratch;
+    tma_store(shared_.buffers[warp_][slice % kBuffers],
+              in_scratch ? parameters_.split_scratch : parameters_.main_grad,
+              corner_of(strip, slice), in_scratch ? Keep::kNormally : Keep::kBriefly);
   }
 
   __device__ void report_squares() {
@@ -175,10 +184,10 @@ class Epilogue {
   const GemmParameters& parameters_;
   const int warp_, rank_;
 
-  Strip current_, parked_;
+  Strip current_, parked_{{}, kNoTile};
   float parked_values_[kParked * kSliceValues];
   float squares_;                // of the parked strip's slices that have left
-  int chore_ = kParkedChores;    // nothing is parked before the first tile
+  int turn_ = kParked + 1;       // the first tile needs only the turns that fetch for it
   uint32_t fetch_parities_ = 0;  // a bit for each buffer
 };
 

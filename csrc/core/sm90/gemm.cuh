@@ -29,6 +29,7 @@ __device__ Assignment assignment_for(const Unit& unit, const Schedule& schedule,
   assignment.corner = is_split ? Corner{0, rank * kBlockRows, unit.scratch_slab}
                                : Corner{unit.corner.column, row, unit.slab};
   assignment.tile = is_split ? kInScratch : unit.tile;
+  assignment.has_tokens = unit.tokens.end > unit.tokens.begin;
   // An empty group takes one step, of zeros.
   const int tokens = max(unit.tokens.end - unit.tokens.begin, 1);
   assignment.steps = (tokens + Tile::kStepTokens - 1) / Tile::kStepTokens;

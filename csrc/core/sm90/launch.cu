@@ -141,8 +141,9 @@ void run(const WgradProblem& problem, const WgradExtras& extras, Tiling tiling,
          const Context& context) {
   const int clusters = usable_clusters(problem, context);
   Schedule schedule = unsplit_schedule(problem, tiling.columns);
-  if (tiling.parts > 1) schedule.whole_tiles -= schedule.tiles() % clusters;
-  schedule.parts = tiling.parts;
+  // The tiling may have been chosen for more tokens.
+  schedule.parts = std::min<int64_t>(tiling.parts, ceil_div(problem.tokens(), kSplitGrain));
+  if (schedule.parts > 1) schedule.whole_tiles -= schedule.tiles() % clusters;
   const Slabs main_grad{problem.main_grad, problem.main_grad.row_stride, 1};
   const int tail = schedule.tail_tiles();
   run_schedule(

@@ -30,9 +30,10 @@ struct BiasPlace {
 
 // What the producer tells the consumers with a unit's first stage.
 struct alignas(16) Assignment {
-  Corner corner;  // of this block's rows, in main_grad or in split scratch
-  int tile;       // or kInScratch
-  int steps;      // zero when no unit is left
+  Corner corner;   // of this block's rows, in main_grad or in split scratch
+  int tile;        // or kInScratch
+  int steps;       // zero when no unit is left
+  int has_tokens;  // an empty group is visited only to be zeroed or measured
   int first_bias_step;
   BiasPlace bias_place;
 };

@@ -85,11 +85,16 @@ struct Corner {
   int column, row, slab;
 };
 
-__device__ inline void tma_load(void* box, const CUtensorMap& map, Corner at, Barrier& landed) {
+// What L2 is told of a transfer's lines. main_grad is touched once, and should not evict operands.
+enum class Keep : uint64_t { kNormally = 0x1000000000000000, kBriefly = 0x12f0000000000000 };
+
+__device__ inline void tma_load(void* box, const CUtensorMap& map, Corner at, Barrier& landed,
+                                Keep keep = Keep::kNormally) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "r"(landed.address())
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "r"(landed.address()),
+      "l"(static_cast<uint64_t>(keep))
       : "memory");
 }
 
@@ -104,22 +109,22 @@ __device__ inline void tma_load_for_both(void* box, const CUtensorMap& map, Corn
       : "memory");
 }
 
-__device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at) {
+__device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at, Keep keep) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
-      " [%1, {%2, %3, %4}], [%0];\n"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%1, {%2, %3, %4}], [%0], %5;\n"
       "cp.async.bulk.commit_group;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab)
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "l"(static_cast<uint64_t>(keep))
       : "memory");
 }
 
-// Returns once all but this thread's `latest` stores, at most kMost, have read their boxes.
-template <int kMost>
-__device__ void wait_for_stores_except(int latest) {
-  if constexpr (kMost > 0) {
-    if (latest < kMost) return wait_for_stores_except<kMost - 1>(latest);
-  }
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kMost) : "memory");
+// Counts as a store in wait_for_stores_except.
+__device__ inline void skip_store() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once all but this thread's latest stores have read their boxes.
+template <int kLatest>
+__device__ void wait_for_stores_except() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kLatest) : "memory");
 }
 
 __device__ inline void wait_for_stores_to_land() {

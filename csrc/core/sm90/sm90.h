@@ -1,6 +1,7 @@
 // Our own GEMM for Hopper: bf16 or fp16 into fp32, with the norm and the bias gradient on the way.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "../wgrad.h"
@@ -14,8 +15,12 @@ struct Tiling {
 
 bool supports(const WgradProblem& problem, const Context& context);
 
-// The tiling that a model of the kernel expects to be fastest.
-Tiling choose_tiling(const WgradProblem& problem, const Context& context);
+// The best tiling of each width by a model of the kernel, the most promising first.
+std::array<Tiling, 3> promising_tilings(const WgradProblem& problem, const Context& context);
+
+// The tiling to run, or nothing where `auto` does better with cuBLASLt.
+std::optional<Tiling> choose(const WgradProblem& problem, const WgradExtras& extras,
+                             Backend backend, const Context& context);
 
 void run(const WgradProblem& problem, const WgradExtras& extras, Tiling tiling,
          const Context& context);
@@ -23,7 +28,7 @@ void run(const WgradProblem& problem, const WgradExtras& extras, Tiling tiling,
 // Returns false, with nothing written, where the kernel cannot take the problem.
 [[nodiscard]] bool run_grouped(const GroupedProblem& problem, const Context& context);
 
-// For tests and benchmarks: makes choose_tiling return this.
+// For tests and benchmarks: makes `choose` return this.
 void force_tiling(std::optional<Tiling> tiling);
 
 }  // namespace fused_wgrad::sm90

@@ -1,6 +1,5 @@
 // Which problems the kernel takes, and how it cuts them.
 #include <algorithm>
-#include <atomic>
 #include <limits>
 
 #include "schedule.h"
@@ -27,8 +26,6 @@ constexpr double kMicrosecondsToSplit = 3.0;
 constexpr double kScratchBytesPerMicrosecond = 2e6;
 // The card runs at its power limit, so SMs that idle in the last wave speed up the others.
 constexpr double kIdleShareRegained = 0.3;
-
-std::atomic<Tiling> forced{Tiling{0, 0}};
 
 double modelled_time(const WgradProblem& problem, const Width& width, int parts, int64_t tiles,
                      int clusters) {
@@ -66,30 +63,23 @@ bool supports(const WgradProblem& problem, const Context& context) {
          problem.in_features() * sizeof(float) % kVectorBytes == 0 && is_hopper(context.device);
 }
 
-Tiling choose_tiling(const WgradProblem& problem, const Context& context) {
-  Tiling best = forced;
-  if (best.columns != 0) {
-    best.parts = std::min<int64_t>(best.parts, ceil_div(problem.tokens(), kSplitGrain));
-    return best;
-  }
+std::array<Tiling, 3> promising_tilings(const WgradProblem& problem, const Context& context) {
   const int clusters = std::max(context.usable_sms(problem.sm_margin) / kClusterBlocks, 1);
   const int most_parts = std::clamp<int64_t>(problem.tokens() / kLeastTokensInPart, 1, kMostParts);
-  double best_time = std::numeric_limits<double>::infinity();
-  for (const Width& width : kWidths) {
+  std::array<std::pair<double, Tiling>, 3> best;
+  std::transform(std::begin(kWidths), std::end(kWidths), best.begin(), [&](const Width& width) {
     const int64_t tiles = ceil_div(problem.out_features(), kTileRows) *
                           ceil_div(problem.in_features(), width.columns);
+    std::pair<double, Tiling> of_width{std::numeric_limits<double>::infinity(), {}};
     for (int parts = 1; parts <= most_parts; ++parts) {
       if (tiles % clusters * parts > kMostWavesOfParts * clusters) break;
       const double time = modelled_time(problem, width, parts, tiles, clusters);
-      if (time < best_time) {
-        best_time = time;
-        best = {width.columns, parts};
-      }
+      if (time < of_width.first) of_width = {time, {width.columns, parts}};
     }
-  }
-  return best;
+    return of_width;
+  });
+  std::sort(best.begin(), best.end(), [](auto& a, auto& b) { return a.first < b.first; });
+  return {best[0].second, best[1].second, best[2].second};
 }
-
-void force_tiling(std::optional<Tiling> tiling) { forced = tiling.value_or(Tiling{0, 0}); }
 
 }  // namespace fused_wgrad::sm90
