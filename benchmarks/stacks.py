@@ -142,25 +142,38 @@ def _megabytes() -> dict[str, float]:
 
 
 def _memory_growth(transformers: types.ModuleType) -> Table:
+    """Libraries keep a plan for each new length, so only a repeat of the lengths shows a leak."""
     table = Table("Memory while sequence lengths vary", "MB")
-    model: Any = fw.convert(_gpt2(transformers, GPT2_TINY).bfloat16())
-    # cuDNN's attention builds and keeps a plan for each length, which would hide our own growth.
-    model.set_attn_implementation("eager")
-    optimizer = fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters(), fused=True))
-    lengths = random.Random(0)
-    for step in range(1, MEMORY_STEPS + 1):
-        shape = 2, lengths.randint(2, SEQUENCE)
-        with fw.track_norm(model.parameters()) as norm:
-            batch = torch.randint(model.config.vocab_size, shape, device=DEVICE)
-            _language_loss(model, batch).backward()
+    stock: Any = _gpt2(transformers, GPT2_TINY).bfloat16()
+    # cuDNN's attention builds and keeps a large plan for each length, which would hide the rest.
+    stock.set_attn_implementation("eager")
+    ours = fw.convert(copy.deepcopy(stock))
+    plain = torch.optim.AdamW(stock.parameters(), fused=True)
+    mixed = fw.MixedPrecisionOptimizer(torch.optim.AdamW(ours.parameters(), fused=True))
+
+    def stock_step(batch: Tensor) -> None:
+        _language_loss(stock, batch).backward()
+        nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
+        plain.step()
+        plain.zero_grad()
+
+    def our_step(batch: Tensor) -> None:
+        with fw.track_norm(ours.parameters()) as norm:
+            _language_loss(ours, batch).backward()
         norm.clip_(1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % (MEMORY_STEPS // 5) == 0:
-            table.rows[f"step {step}"] = _megabytes()
-    first, *_, last = table.rows.values()
-    changes = (f"{name} {last[name] - first[name]:+.1f} MB" for name in first)
-    table.notes.append(f"From the first row to the last: {'; '.join(changes)}")
+        mixed.step()
+        mixed.zero_grad()
+
+    for name, run_step in (("stock", stock_step), ("ours", our_step), ("ours again", our_step)):
+        lengths = random.Random(0)
+        for step in range(1, MEMORY_STEPS + 1):
+            shape = 2, lengths.randint(2, SEQUENCE)
+            run_step(torch.randint(stock.config.vocab_size, shape, device=DEVICE))
+            if step in (MEMORY_STEPS // 5, MEMORY_STEPS):
+                table.rows[f"{name}, step {step}"] = _megabytes()
+        *_, first, last = table.rows.values()
+        changes = (f"{kind} {last[kind] - first[kind]:+.1f} MB" for kind in first)
+        table.notes.append(f"`{name}`, between its two rows: {'; '.join(changes)}")
     return table
 
 

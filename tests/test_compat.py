@@ -61,6 +61,10 @@ def apex():
     return SimpleNamespace(amp_C=amp_c, wgrad=wgrad)
 
 
+def dtypes_in_apex(name):
+    return (FP32, FP16) if name == "l2norm_scale" else (FP32, FP16, BF16)
+
+
 def new_flag(device):
     return torch.zeros(1, dtype=torch.int32, device=device)
 
@@ -108,13 +112,13 @@ def test_amp_c_gives_the_computed_values_on_apexs_sizes(ours, device, name, dtyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=str)
-@pytest.mark.parametrize("name", [*NORM_CALLS, "scale"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, dtype) for name in (*NORM_CALLS, "scale") for dtype in dtypes_in_apex(name)],
+    ids=str,
+)
 def test_amp_c_agrees_with_apex(ours, apex, name, dtype):
-    has_bf16 = name != "l2norm_scale"
-    if dtype is BF16 and not has_bf16:
-        pytest.skip("apex's multi_tensor_l2norm_scale does not take bf16")
-    written_dtypes = (FP32, FP16, BF16 if has_bf16 else FP16)
+    written_dtypes = (FP32, FP16, dtypes_in_apex(name)[-1])
     for sizes in SIZE_PAIRS:
         for repeat in REPEATS:
             tensors = [randn(n, dtype=dtype, device="cuda") for n in sizes] * repeat
