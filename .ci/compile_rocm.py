@@ -45,21 +45,22 @@ def hipified(sources: list[Path], folder: Path) -> list[Path]:
 
 def check(toolchain: _rocm.Rocm, sources: list[Path], work: Path, *, with_example: bool) -> None:
     work.mkdir()
-    bindings = next(source for source in sources if source.stem.startswith("bindings"))
-    core = [source for source in sources if source != bindings]
-    commands = [command(toolchain, ARCHITECTURES, source) for source in core]
-    flags = [*_build.flags(Path("bindings.cpp")), "-O0"]  # optimizing it would double the time
-    commands.insert(0, [*toolchain.command(bindings, ARCHITECTURES), *flags, "-c", str(bindings)])
+    bindings = list(filter(_build.includes_torch, sources))
+    core = [source for source in sources if source not in bindings]
+    # Optimizing the bindings would double the time.
+    commands = [[*command(toolchain, ARCHITECTURES, source), "-O0"] for source in bindings]
+    commands += [command(toolchain, ARCHITECTURES, source) for source in core]
     if with_example:
         commands.append([*command(toolchain, ARCHITECTURES, EXAMPLE), f"-I{_build.CSRC}"])
-    bound, *objects = compile_each([[*each, *STRICT] for each in commands], work)
+    compiled = compile_each([[*each, *STRICT] for each in commands], work)
+    bound, objects = compiled[: len(bindings)], compiled[len(bindings) :]
 
     libraries = [toolchain.root / "lib" / f"lib{name}.so" for name in ("hipblaslt", "amdhip64")]
     if with_example:
         link(objects, libraries, work / "plain", *LINK_FLAGS)
         objects.pop()
     link(objects, libraries, work / "core.so", "-shared", *LINK_FLAGS)
-    link([bound, *objects], libraries, work / "_C.so", "-shared")
+    link([*bound, *objects], libraries, work / "_C.so", "-shared")
     contents = (work / "core.so").read_bytes()
     if missing := [name for name in ARCHITECTURES if f"amdhsa--{name}".encode() not in contents]:
         sys.exit(f"the core has no code for {missing}")

@@ -1,12 +1,14 @@
 // Torch's tensors, streams and allocator, handed to the core. The Python layer checks arguments.
 // Only torch's device-neutral API is used, so the same file serves CUDA and ROCm.
+#include "bindings.h"
+
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
 #include <array>
@@ -17,7 +19,6 @@
 #include "core/blaslt.h"
 #include "core/multi_tensor.h"
 #include "core/tuning.h"
-#include "core/wgrad.h"
 
 #ifdef FUSED_WGRAD_SM90
 #include "core/sm90/sm90.h"
@@ -26,14 +27,13 @@
 namespace fused_wgrad {
 namespace {
 
-using at::Tensor;
-using MaybeTensor = std::optional<Tensor>;
 using Norms = std::pair<Tensor, MaybeTensor>;
 
 // While it lives, `device` is current and other Python threads may run.
 class Call {
  public:
   explicit Call(c10::Device device) : guard_(device) {
+    if (PyGILState_Check()) unlocked_.emplace();  // backward does not hold it
     context.device = device.index();
     context.stream =
         static_cast<gpu::Stream>(at::accelerator::getCurrentStream(device.index()).native_handle());
@@ -46,7 +46,7 @@ class Call {
   Context context;
 
  private:
-  py::gil_scoped_release unlocked_;
+  std::optional<py::gil_scoped_release> unlocked_;
   c10::DeviceGuard guard_;
 };
 
@@ -57,14 +57,17 @@ std::optional<DType> dtype_of(const Tensor& tensor) {
   return std::nullopt;
 }
 
+bool fills_gpu_memory(const Tensor& tensor) {
+  return tensor.is_cuda() && dtype_of(tensor) && tensor.layout() == at::kStrided &&
+         !tensor.is_nested() && tensor.has_storage() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && tensor.is_non_overlapping_and_dense();
+}
+
 // The tensor, if `object` is a plain one on a GPU whose elements fill a range of memory.
 const Tensor* ordinary(py::handle object) {
   if (!THPVariable_CheckExact(object.ptr())) return nullptr;
   const Tensor& tensor = THPVariable_Unpack(object.ptr());
-  const bool readable = tensor.is_cuda() && dtype_of(tensor) && tensor.layout() == at::kStrided &&
-                        !tensor.is_nested() && tensor.has_storage() && !tensor.is_neg() &&
-                        !tensor._is_zerotensor() && tensor.is_non_overlapping_and_dense();
-  return readable ? &tensor : nullptr;
+  return fills_gpu_memory(tensor) ? &tensor : nullptr;
 }
 
 template <typename T>
@@ -133,42 +136,20 @@ bool share_memory(const Tensor& a, const Tensor& b) {
   return start(a) < start(b) + b.nbytes() && start(b) < start(a) + a.nbytes();
 }
 
-// Runs the usual call, which is plainly right, without the checks in Python: they take longer than
-// the launch. For any other call it writes nothing, and those checks decide.
-int wgrad_if_usual(py::handle input, py::handle grad_output, py::handle main_grad,
-                   py::handle bias_grad, py::handle sq_norm, bool overwrite, int backend,
-                   int sm_margin) {
-  constexpr int kDeclined = static_cast<int>(Outcome::kUnsupported);
+// Takes any objects, since Python's checks have not seen them.
+int bound_wgrad_if_usual(py::handle input, py::handle grad_output, py::handle main_grad,
+                         py::handle bias_grad, py::handle sq_norm, bool overwrite, int backend,
+                         int sm_margin) {
   const Tensor *x = ordinary(input), *dy = ordinary(grad_output), *weight = ordinary(main_grad);
   const Tensor *bias = ordinary(bias_grad), *sum = ordinary(sq_norm);
-  if (!x || !dy || !weight || !(bias || bias_grad.is_none()) || !(sum || sq_norm.is_none()) ||
-      std::getenv("FUSED_WGRAD_BACKEND") != nullptr) {
-    return kDeclined;
-  }
-  const int64_t rank = x->dim();
-  const bool fits =
-      rank > 0 && dy->dim() == rank && x->numel() > 0 && dy->numel() > 0 &&
-      x->sizes().slice(0, rank - 1) == dy->sizes().slice(0, rank - 1) &&
-      weight->sizes() == at::IntArrayRef{dy->size(-1), x->size(-1)} && dy->dtype() == x->dtype() &&
-      (weight->dtype() == at::kFloat || weight->dtype() == x->dtype()) &&
-      (!bias || (bias->dtype() == at::kFloat && bias->sizes() == at::IntArrayRef{dy->size(-1)})) &&
-      (!sum || (sum->dtype() == at::kFloat && sum->numel() == 1));
-  if (!fits) return kDeclined;
-
-  constexpr size_t kOutputs = 3;
-  const std::array all{weight, bias, sum, x, dy};
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i] == nullptr) continue;
-    if (all[i]->device() != weight->device() || (i < kOutputs && all[i]->is_inference()))
-      return kDeclined;
-    for (size_t output = 0; output < std::min(i, kOutputs); ++output) {
-      if (all[output] != nullptr && share_memory(*all[output], *all[i])) return kDeclined;
-    }
+  if (!x || !dy || !weight || !(bias || bias_grad.is_none()) || !(sum || sq_norm.is_none())) {
+    return static_cast<int>(Outcome::kUnsupported);
   }
   const auto maybe = [](const Tensor* tensor) {
     return tensor ? MaybeTensor(*tensor) : std::nullopt;
   };
-  return bound_wgrad(*x, *dy, *weight, maybe(bias), maybe(sum), overwrite, backend, sm_margin);
+  return static_cast<int>(wgrad_if_usual(*x, *dy, *weight, maybe(bias), maybe(sum), overwrite,
+                                         static_cast<Backend>(backend), sm_margin));
 }
 
 // `main_grads` holds one stack of all the gradients, or each of them, with the same strides.
@@ -287,15 +268,53 @@ bool bound_scale(const py::list& sources, const py::list& destinations, c10::Dev
 
 }  // namespace
 
+bool is_ordinary(const Tensor& tensor) {
+  return !at::isTensorSubclassLike(tensor) && fills_gpu_memory(tensor);
+}
+
+Outcome wgrad_if_usual(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
+                       const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
+                       Backend backend, int sm_margin) {
+  if (std::getenv("FUSED_WGRAD_BACKEND") != nullptr) return Outcome::kUnsupported;
+  constexpr size_t kOutputs = 3;
+  const std::array all{&main_grad, bias_grad ? &*bias_grad : nullptr, sq_norm ? &*sq_norm : nullptr,
+                       &input, &grad_output};
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i] == nullptr) continue;
+    if (!is_ordinary(*all[i]) || all[i]->device() != main_grad.device() ||
+        (i < kOutputs && all[i]->is_inference())) {
+      return Outcome::kUnsupported;
+    }
+    for (size_t output = 0; output < std::min(i, kOutputs); ++output) {
+      if (all[output] && share_memory(*all[output], *all[i])) return Outcome::kUnsupported;
+    }
+  }
+
+  const int64_t rank = input.dim();
+  const bool fits = rank > 0 && grad_output.dim() == rank && input.numel() > 0 &&
+                    grad_output.numel() > 0 &&
+                    input.sizes().slice(0, rank - 1) == grad_output.sizes().slice(0, rank - 1) &&
+                    main_grad.sizes() == at::IntArrayRef{grad_output.size(-1), input.size(-1)} &&
+                    grad_output.dtype() == input.dtype() &&
+                    (main_grad.dtype() == at::kFloat || main_grad.dtype() == input.dtype()) &&
+                    (!bias_grad || (bias_grad->dtype() == at::kFloat &&
+                                    bias_grad->sizes() == at::IntArrayRef{grad_output.size(-1)})) &&
+                    (!sq_norm || (sq_norm->dtype() == at::kFloat && sq_norm->numel() == 1));
+  if (!fits) return Outcome::kUnsupported;
+  return static_cast<Outcome>(bound_wgrad(input, grad_output, main_grad, bias_grad, sq_norm,
+                                          overwrite, static_cast<int>(backend), sm_margin));
+}
+
 PYBIND11_MODULE(_C, module) {
   // The wrapper turns torch's exceptions, such as running out of memory, into their Python types.
   module.def("wgrad", torch::wrap_pybind_function(bound_wgrad));
-  module.def("wgrad_if_usual", torch::wrap_pybind_function(wgrad_if_usual));
+  module.def("wgrad_if_usual", torch::wrap_pybind_function(bound_wgrad_if_usual));
   module.def("grouped_wgrad", torch::wrap_pybind_function(bound_grouped_wgrad));
   module.def("norm", torch::wrap_pybind_function(bound_norm));
   module.def("segment_norm", torch::wrap_pybind_function(bound_segment_norm));
   module.def("clip", torch::wrap_pybind_function(bound_clip));
   module.def("scale", torch::wrap_pybind_function(bound_scale));
+  bind_linear(module);
 
   // For tests and benchmarks.
   module.attr("most_plans") = blaslt::kMostPlans;

@@ -15,8 +15,14 @@ def autocast_dtype(weight: Tensor) -> torch.dtype | None:
     return None
 
 
+def kept_cast(weight: Tensor) -> Tensor | None:
+    """For `reuse_casts`: an fp32 weight's cast under autocast, made anew only after a change."""
+    dtype = autocast_dtype(weight) if weight.dtype is torch.float32 else None
+    return None if dtype is None else _casts.reused(weight, dtype)
+
+
 def autocast_operands(
-    input: Tensor, weight: Tensor, reuse_casts: bool = False
+    input: Tensor, weight: Tensor, cast_weight: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The two as autocast would cast them. No gradient flows through the weight's cast."""
     dtype = autocast_dtype(weight)
@@ -26,8 +32,8 @@ def autocast_operands(
         input = input.to(dtype)
     if weight.dtype is dtype or weight.dtype is torch.float64:
         return input, weight.detach()
-    if reuse_casts:
-        return input, _casts.reused(weight, dtype)
+    if cast_weight is not None:
+        return input, cast_weight
     # This einsum is the identity, but autocast casts for it through its cache. So a weight that is
     # used twice is cast and kept once, as in stock PyTorch.
     operand = torch._VF.einsum("...->...", (weight,)).detach()  # type: ignore[attr-defined]

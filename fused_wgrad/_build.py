@@ -33,11 +33,15 @@ def sources(with_sm90: bool) -> list[Path]:
     return [path for path in found if with_sm90 or path.parent.name != "sm90"]
 
 
+def includes_torch(source: Path) -> bool:
+    return source.parent.name == "csrc"
+
+
 def flags(source: Path) -> list[str]:
     """What every vendor's compiler is told about one file."""
     common = ["-O3", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     common += _user_flags()
-    if source.name != "bindings.cpp":
+    if not includes_torch(source):
         return ["-std=c++17", *common]
     python = Path(sysconfig.get_path("include"))
     if not (python / "Python.h").exists():

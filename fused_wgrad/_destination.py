@@ -90,7 +90,7 @@ def choose(parameter: Tensor, accumulator: Node, grad_output: Tensor) -> InPlace
     if not _can_take_product(chosen, grad_output.dtype):
         return Route.ORDINARY
     if parameter.is_cuda:
-        _order_streams(accumulator, parameter.get_device())
+        _order_streams(accumulator, parameter)
     return chosen
 
 
@@ -136,11 +136,14 @@ class _LastWriter:
             self.stream = current
 
 
-def _order_streams(accumulator: Node, device: int) -> None:
+def _order_streams(accumulator: Node, parameter: Tensor) -> None:
     writer = accumulator.metadata.get("fused_wgrad")
     if writer is None:
-        writer = _LastWriter(_current_stream(device))
-        accumulator.metadata["fused_wgrad"] = writer
+        current, module = _current_stream(parameter.get_device()), _extension.if_loaded()
+        own = None if module is None else module.accumulator_stream(parameter)
+        if own is not None and own == current:
+            return
+        # Until now, any writer was on the accumulator's own stream.
+        writer = accumulator.metadata["fused_wgrad"] = _LastWriter(own or current)
         accumulator.register_prehook(writer)
-    else:
-        writer()
+    writer()

@@ -60,6 +60,15 @@ class Watch:
         if self.averager is not None:
             self.averager.is_current = False
 
+    def has_noted(self, main_grad: Tensor) -> bool:
+        """Whether `note_write` would change nothing."""
+        return (
+            self.written
+            and not self.stale
+            and (self.averager is None or not self.averager.is_current)
+            and (self.replayed or not _writes.is_captured(main_grad))
+        )
+
     def grad_is_partial(self, parameter: Tensor) -> bool:
         """False if the user has put the gradient into `.grad`, for an optimizer to read."""
         if parameter.grad is None:

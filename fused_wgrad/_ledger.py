@@ -47,6 +47,10 @@ def opened(ledger: Ledger) -> Iterator[None]:
         _open.remove(ledger)
 
 
+def any_open() -> bool:
+    return bool(_open)
+
+
 def before_write(parameter: Tensor) -> Ledger | None:
     """Voids the sums of a gradient about to change. Returns a ledger that wants a new one."""
     wanting = None

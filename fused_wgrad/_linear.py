@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _casts, _destination, _extension, _reference
-from ._autocast import autocast_dtype, autocast_operands
+from . import _destination, _extension, _reference
+from ._autocast import autocast_dtype, autocast_operands, kept_cast
 from ._backward import parameter_gradients
 from ._destination import is_plain
 
@@ -43,17 +43,11 @@ def affine(
 ) -> Tensor:
     """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
     if not weight.requires_grad:
-        if reuse_casts and weight.dtype is torch.float32 and _is_ordinary_call(input, weight):
-            dtype = autocast_dtype(weight)
-            weight = weight if dtype is None else _casts.reused(weight, dtype)
+        if reuse_casts and _is_ordinary_call(input, weight):
+            cast = kept_cast(weight)
+            weight = weight if cast is None else cast
     elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
-        input, operand = autocast_operands(input, weight, reuse_casts)
-        if transposed:
-            operand = operand.t()
-        saver = None
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-            saver = _SaveFirst.apply(input, operand, weight)
-        return _apply_fused(input, operand, weight, bias, saver, transposed)
+        return _fused(input, weight, bias, transposed, reuse_casts)
     elif fuse_compiled and _is_compiling(input, weight, bias):
         dtype = autocast_dtype(weight)
         operand = weight.detach().t() if transposed else weight.detach()
@@ -61,6 +55,26 @@ def affine(
             input, operand = input.to(dtype), operand.to(dtype)
         return _CompiledLinear.apply(input, operand, weight, bias, transposed)
     return F.linear(input, weight.t() if transposed else weight, bias)
+
+
+def _fused(
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, reuse_casts: bool
+) -> Tensor:
+    cast = kept_cast(weight) if reuse_casts else None
+    packs_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    module = _extension.if_loaded()
+    if (
+        module is not None
+        and weight.is_cuda
+        and not packs_saved_tensors
+        and not torch._C._is_torch_function_mode_enabled()  # a mode must see F.linear
+    ):
+        return module.linear(input, weight, bias, cast, transposed)  # _FusedLinear, in C++
+    input, operand = autocast_operands(input, weight, cast)
+    if transposed:
+        operand = operand.t()
+    saver = _SaveFirst.apply(input, operand, weight) if packs_saved_tensors else None
+    return _apply_fused(input, operand, weight, bias, saver, transposed)
 
 
 def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> bool:

@@ -19,6 +19,11 @@ def manages(parameter: Tensor) -> bool:
     return hasattr(parameter, "grad_added_to_main_grad")
 
 
+def has_a_say(parameter: Tensor) -> bool:
+    """Whether any attribute here bears on how the gradient is written."""
+    return manages(parameter) or _under_fsdp(parameter) or hasattr(parameter, "overwrite_main_grad")
+
+
 def _under_fsdp(parameter: Tensor) -> bool:
     return hasattr(parameter, "__fsdp_param__")
 

@@ -43,9 +43,8 @@ def link(objects: Sequence[Path], libraries: Sequence[Path], output: Path, *flag
 
 def main(output: Path) -> None:
     toolchain, architectures = find_toolchain(), target_architectures()
-    core = [
-        s for s in _build.sources(toolchain.has_sm90(architectures)) if s.name != "bindings.cpp"
-    ]
+    sources = _build.sources(toolchain.has_sm90(architectures))
+    core = [source for source in sources if not _build.includes_torch(source)]
     commands = [
         [*command(toolchain, architectures, s), f"-I{_build.CSRC}"] for s in [*core, EXAMPLE]
     ]

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from fused_wgrad import _extension
+
 from helpers import IS_HOPPER
 
 
@@ -23,6 +25,8 @@ def device(request):
 def seeded_and_exact(request):
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")  # TF32 off
+    if request.node.get_closest_marker("gpu"):
+        _extension.load()  # layers use its autograd Function only once it is loaded
     if request.node.get_closest_marker("huge"):
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 30 * 2**30:

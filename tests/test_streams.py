@@ -9,7 +9,6 @@ import fused_wgrad as fw
 from fused_wgrad import _extension
 
 from helpers import (
-    BF16,
     ENGINES,
     SM90,
     assert_matches,
@@ -99,10 +98,12 @@ def test_repeats_give_the_same_bits(engine):
     torch.testing.assert_close(results, [results[0]] * 20, rtol=0, atol=0)
 
 
-def test_backward_waits_for_a_layer_that_ran_on_another_stream():
-    layer = fw.Linear(256, 256, bias=False, device="cuda", dtype=BF16)
-    fw.attach_main_grads(layer.parameters())
-    input, grad_output = randn(2, 64, 256, dtype=BF16, device="cuda")
+@pytest.mark.parametrize("kept_in", ["main_grad", "grad"])
+def test_backward_waits_for_a_layer_that_ran_on_another_stream(kept_in):
+    layer = fw.Linear(256, 256, bias=False, device="cuda")
+    if kept_in == "main_grad":
+        fw.attach_main_grads(layer.parameters())
+    input, grad_output = randn(2, 64, 256, device="cuda")
     earlier = layer(input)  # ties the weight's accumulator to the default stream
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -110,10 +111,25 @@ def test_backward_waits_for_a_layer_that_ran_on_another_stream():
         output = layer(input)
     output.grad_fn.register_prehook(lambda _: stall())
     torch.autograd.backward([earlier, output], [grad_output, grad_output])
-    assert_matches(layer.weight.main_grad.clone(), 2 * product(input, grad_output))
+    assert_matches(getattr(layer.weight, kept_in).clone(), 2 * product(input, grad_output))
     with torch.cuda.stream(side):
         side.wait_stream(torch.cuda.default_stream())
         output = layer(input)
     output.grad_fn.register_prehook(lambda _: stall())
     output.backward(grad_output)
-    assert_matches(layer.weight.main_grad.clone(), 3 * product(input, grad_output))
+    assert_matches(getattr(layer.weight, kept_in).clone(), 3 * product(input, grad_output))
+
+
+def test_a_layer_on_another_stream_waits_for_the_write_before_it():
+    layer = fw.Linear(256, 256, bias=False, device="cuda")
+    input, grad_output = randn(2, 64, 256, device="cuda")
+    pinning = layer(input)  # ties the weight's accumulator to the default stream
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        second = layer(input)
+    first = layer(input)  # its backward runs first, and overwrites
+    first.grad_fn.register_prehook(lambda _: stall())
+    torch.autograd.backward([first, second], [grad_output, grad_output])
+    assert_matches(layer.weight.grad.clone(), 2 * product(input, grad_output))
+    del pinning
