@@ -28,6 +28,17 @@ void set(LT(MatmulPreference_t) preference, LT(MatmulPreferenceAttributes_t) nam
   GPU_CHECK(LT(MatmulPreferenceSetAttribute)(preference, name, &value, sizeof(value)));
 }
 
+// Into how many parts the kernel cuts the tokens, where the library tells.
+int token_parts([[maybe_unused]] const LtAlgorithm& algorithm) {
+  int32_t parts = 1;
+#ifndef FUSED_WGRAD_ROCM
+  size_t written = 0;
+  GPU_CHECK(cublasLtMatmulAlgoConfigGetAttribute(&algorithm.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                 &parts, sizeof(parts), &written));
+#endif
+  return std::max(parts, 1);
+}
+
 }  // namespace
 
 bool is_same_kernel(const LtAlgorithm& a, const LtAlgorithm& b) {
@@ -102,6 +113,14 @@ std::vector<LtAlgorithm> LtMatmul::candidates([[maybe_unused]] const WgradProble
     return algorithm.state != BLAS_CONST(STATUS_SUCCESS);
   };
   algorithms.erase(std::remove_if(algorithms.begin(), algorithms.end(), is_unusable),
+                   algorithms.end());
+  if (algorithms.size() < 2) return algorithms;
+  // The tensor cores' error grows with the tokens in one sum. Tuning must not double the error of
+  // the first choice, which is torch's.
+  const auto is_less_accurate = [usual = token_parts(algorithms[0])](const LtAlgorithm& algorithm) {
+    return 3 * token_parts(algorithm) < 2 * usual;
+  };
+  algorithms.erase(std::remove_if(algorithms.begin(), algorithms.end(), is_less_accurate),
                    algorithms.end());
   return algorithms;
 }
