@@ -56,7 +56,7 @@ def test_only_a_steps_first_write_to_main_grad_is_decided_in_python(monkeypatch)
     )
     for step, lazy in enumerate([True, False, True], start=1):
         for _ in range(3):
-            layer(input.bfloat16()).sum().backward()
+            layer(input.bfloat16()).backward(torch.ones(5, 4, dtype=BF16, device="cuda"))
         assert len(decided) == step
         assert all(p.main_grad.eq(15).all() and p.grad is None for p in layer.parameters())
         optimizer.zero_grad(lazy=lazy)

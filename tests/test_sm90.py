@@ -25,7 +25,7 @@ from helpers import (
 pytestmark = pytest.mark.hopper
 
 
-@pytest.fixture(params=[(256, 1), (256, 3), (192, 1), (192, 2), (128, 1), (128, 5)], ids=str)
+@pytest.fixture(params=[(192, 1), (192, 2), (192, 3), (128, 1), (128, 5)], ids=str)
 def tiling(request):
     _extension.load().force_tiling(request.param)
     yield
@@ -42,6 +42,23 @@ def test_ragged_tiles_one_after_another(tiling, overwrite):
     tensors = [laid_out(t, "row_strided", 8) for t in operands(333, 520, 584, "cuda")]
     run_and_check(*tensors, "sm90", overwrite, sm_margin=margin_leaving(4))
     assert_guards_intact(tensors[2])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("in_features", [384, 256], ids=["wide", "narrow"])
+def test_an_empty_group_is_measured_but_not_written(in_features):
+    input, grad_output, _ = operands(200, 264, in_features, "cuda")
+    main_grad = torch.randn(5, 264, in_features, device="cuda")
+    main_grad[:, ::2] = -0.0  # adding zero would clear the sign
+    before, sq_norm = main_grad.clone(), torch.empty(5, device="cuda")
+    offs = torch.tensor([0, 130, 130, 200, 200], device="cuda")
+    fw.grouped_wgrad_accumulate(
+        input, grad_output, main_grad, offs, sq_norm=sq_norm, sm_margin=margin_leaving(2)
+    )
+    assert torch.equal(main_grad[::2].view(torch.int32), before[::2].view(torch.int32))
+    assert_matches(main_grad[3], before[3] + product(input[130:], grad_output[130:]))
+    expected = main_grad.double().square().sum((1, 2))
+    torch.testing.assert_close(sq_norm.double(), expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(12))

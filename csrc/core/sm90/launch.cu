@@ -81,9 +81,7 @@ void run_schedule(const WgradProblem& problem, const WgradExtras& extras, const 
   parameters.overwrite = problem.overwrite;
   parameters.strip_squares = floats(squares);
   parameters.bias_parts = floats(bias);
-  const auto gemm = columns == WideTile::kColumns     ? launch_gemm<WideTile>
-                    : columns == MediumTile::kColumns ? launch_gemm<MediumTile>
-                                                      : launch_gemm<NarrowTile>;
+  const auto gemm = columns == WideTile::kColumns ? launch_gemm<WideTile> : launch_gemm<NarrowTile>;
   gemm(problem, parameters, work.clusters, context);
 
   if (split) {
@@ -160,12 +158,10 @@ bool run_grouped(const GroupedProblem& problem, const Context& context) {
   const std::optional<Slabs> main_grad = as_slabs(problem, parameters.slabs);
   if (!main_grad) return false;
 
-  // The widest tile that wastes least on a ragged edge.
-  int columns = 256;
-  for (const int narrower : {192, 128}) {
-    const int64_t in = layer.in_features();
-    if (round_up(in, narrower) * 8 < round_up(in, columns) * 7) columns = narrower;
-  }
+  // The wide tile, unless it wastes much on a ragged edge.
+  const auto padded = [&](int columns) { return round_up(layer.in_features(), columns); };
+  const bool is_wide = padded(WideTile::kColumns) * 32 <= padded(NarrowTile::kColumns) * 33;
+  const int columns = is_wide ? WideTile::kColumns : NarrowTile::kColumns;
   Schedule schedule = unsplit_schedule(layer, columns);
   const int clusters = usable_clusters(layer, context);
   const int64_t tokens = layer.tokens();

@@ -7,9 +7,11 @@
 
 namespace fused_wgrad::sm90 {
 
-constexpr int kWarpgroupThreads = 128;
-constexpr int kConsumerWarps = kBlockRows / kStripRows;
-constexpr int kBlockThreads = kWarpgroupThreads + kConsumerWarps * gpu::kWarpSize;
+constexpr int kWarpgroupWarps = 4;
+constexpr int kConsumers = 2;  // warpgroups
+constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+constexpr int kBlockThreads = (kWarpgroupWarps + kConsumerWarps) * gpu::kWarpSize;
+constexpr int kHalves = kBlockRows / kMmaRows;  // of a block's rows, an instruction each
 
 constexpr int kBoxFeatures = kSwizzleBytes / 2;               // of a 16-bit operand
 constexpr int kSliceColumns = kSwizzleBytes / sizeof(float);  // of main_grad
@@ -24,33 +26,19 @@ struct GemmParameters {
   float* bias_parts;     // optional: [column tile][part][row]
 };
 
-struct BiasPlace {
-  int offset, slots;  // in bias_parts
-};
-
-// What the producer tells the consumers with a unit's first stage.
-struct alignas(16) Assignment {
-  Corner corner;   // of this block's rows, in main_grad or in split scratch
-  int tile;        // or kInScratch
-  int steps;       // zero when no unit is left
-  int has_tokens;  // an empty group is visited only to be zeroed or measured
-  int first_bias_step;
-  BiasPlace bias_place;
-};
-constexpr int kInScratch = -1;
-
 template <int kColumns_, int kStepTokens_, int kStages_, int kBuffers_>
 struct Tile {
   static constexpr int kColumns = kColumns_;
   static constexpr int kStepTokens = kStepTokens_;
   static constexpr int kStages = kStages_;
   static constexpr int kBuffers = kBuffers_;
-  static constexpr int kSlices = kColumns / kSliceColumns;
   static constexpr int kMmasPerStep = kStepTokens / kMmaTokens;
   static constexpr int kBoxBytes = kStepTokens * kSwizzleBytes;
 
+  using Sums = float[kHalves][kStripRows * kColumns / gpu::kWarpSize];  // in each thread
+
   struct Stage {
-    char grad_output[kBlockRows / kBoxFeatures][kBoxBytes];
+    char grad_output[kHalves][kBoxBytes];
     char input[kColumns / kBoxFeatures][kBoxBytes];
   };
 
@@ -58,18 +46,30 @@ struct Tile {
     Stage stages[kStages];
     char buffers[kConsumerWarps][kBuffers][kSliceBytes];
     uint16_t ones[kMmaTokens * 8];
-    Assignment assignments[kStages];
-    BiasPlace bias_places[kConsumerWarps];
     Barrier full[kStages], empty[kStages];
+    Barrier turn[kConsumers];  // the other consumer has queued its tile's last step
     Barrier fetched[kConsumerWarps][kBuffers];
   };
 };
 
 // Columns, tokens in a stage, stages, and epilogue buffers for each warp. The wide tile has short
-// stages because its buffers leave room for only three long ones.
-using WideTile = Tile<256, 32, 6, 4>;
-using MediumTile = Tile<192, 64, 4, 4>;
-using NarrowTile = Tile<128, 64, 6, 2>;
+// stages, so that more of its ring is being filled at any time.
+using WideTile = Tile<192, 32, 8, 4>;
+using NarrowTile = Tile<128, 64, 5, 4>;
+
+// Queues one stage's products. `right` moves on by `right_stride` for each instruction's tokens.
+template <typename Tile, DType kType, int kCount>
+__device__ void multiply_step(float (&sums)[kHalves][kCount], uint64_t left, uint64_t right,
+                              int right_stride) {
+#pragma unroll
+  for (int i = 0; i < Tile::kMmasPerStep; ++i) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      mma<kType>(sums[half], left + half * (Tile::kBoxBytes >> 4) + i * kNextTokens,
+                 right + i * right_stride);
+    }
+  }
+}
 
 // A position in the ring of stages.
 template <int kStages>
@@ -84,6 +84,11 @@ struct Ring {
       stage = 0;
       parity ^= 1;
     }
+  }
+
+  __device__ void skip(int steps) {
+    parity ^= (stage + steps) / kStages % 2;
+    stage = (stage + steps) % kStages;
   }
 };
 

@@ -42,6 +42,10 @@ class Barrier {
                  : "memory");
   }
 
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -109,6 +113,12 @@ __device__ inline void tma_load_for_both(void* box, const CUtensorMap& map, Corn
       : "memory");
 }
 
+__device__ inline void tma_prefetch(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.slab)
+               : "memory");
+}
+
 __device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at, Keep keep) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
@@ -117,9 +127,6 @@ __device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "l"(static_cast<uint64_t>(keep))
       : "memory");
 }
-
-// Counts as a store in wait_for_stores_except.
-__device__ inline void skip_store() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns once all but this thread's latest stores have read their boxes.
 template <int kLatest>

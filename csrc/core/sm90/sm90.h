@@ -9,14 +9,14 @@
 namespace fused_wgrad::sm90 {
 
 struct Tiling {
-  int columns;  // 128, 192 or 256
+  int columns;  // 128 or 192
   int parts;    // along tokens, for the tiles that do not fill a wave
 };
 
 bool supports(const WgradProblem& problem, const Context& context);
 
 // The best tiling of each width by a model of the kernel, the most promising first.
-std::array<Tiling, 3> promising_tilings(const WgradProblem& problem, const Context& context);
+std::array<Tiling, 2> promising_tilings(const WgradProblem& problem, const Context& context);
 
 // The tiling to run, or nothing where `auto` does better with cuBLASLt.
 std::optional<Tiling> choose(const WgradProblem& problem, const WgradExtras& extras,

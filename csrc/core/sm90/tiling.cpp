@@ -20,7 +20,7 @@ struct Width {
   int columns;
   double microseconds_per_token;  // of one tile, on a busy H100
 };
-constexpr Width kWidths[] = {{256, 0.0115}, {192, 0.0090}, {128, 0.0068}};
+constexpr Width kWidths[] = {{192, 0.0086}, {128, 0.0061}};
 constexpr double kMicrosecondsPerUnit = 0.5;
 constexpr double kMicrosecondsToSplit = 3.0;
 constexpr double kScratchBytesPerMicrosecond = 2e6;
@@ -63,10 +63,10 @@ bool supports(const WgradProblem& problem, const Context& context) {
          problem.in_features() * sizeof(float) % kVectorBytes == 0 && is_hopper(context.device);
 }
 
-std::array<Tiling, 3> promising_tilings(const WgradProblem& problem, const Context& context) {
+std::array<Tiling, 2> promising_tilings(const WgradProblem& problem, const Context& context) {
   const int clusters = std::max(context.usable_sms(problem.sm_margin) / kClusterBlocks, 1);
   const int most_parts = std::clamp<int64_t>(problem.tokens() / kLeastTokensInPart, 1, kMostParts);
-  std::array<std::pair<double, Tiling>, 3> best;
+  std::array<std::pair<double, Tiling>, 2> best;
   std::transform(std::begin(kWidths), std::end(kWidths), best.begin(), [&](const Width& width) {
     const int64_t tiles = ceil_div(problem.out_features(), kTileRows) *
                           ceil_div(problem.in_features(), width.columns);
@@ -79,7 +79,7 @@ std::array<Tiling, 3> promising_tilings(const WgradProblem& problem, const Conte
     return of_width;
   });
   std::sort(best.begin(), best.end(), [](auto& a, auto& b) { return a.first < b.first; });
-  return {best[0].second, best[1].second, best[2].second};
+  return {best[0].second, best[1].second};
 }
 
 }  // namespace fused_wgrad::sm90

@@ -38,10 +38,12 @@ __device__ void mma_wait_except() {
 
 // The compiler does not know when the tensor cores work: keep its own accesses to their side of
 // this.
-template <int kCount>
-__device__ void pin(float (&accumulators)[kCount]) {
+template <int kArrays, int kCount>
+__device__ void pin(float (&accumulators)[kArrays][kCount]) {
 #pragma unroll
-  for (float& accumulator : accumulators) asm volatile("" : "+f"(accumulator)::"memory");
+  for (int i = 0; i < kArrays * kCount; ++i) {
+    asm volatile("" : "+f"(accumulators[i / kCount][i % kCount])::"memory");
+  }
 }
 
 // clang-format off
@@ -53,9 +55,6 @@ __device__ void pin(float (&accumulators)[kCount]) {
 #define NAMES_0_95 NAMES_0_63 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_0_127 NAMES_0_95 ", " \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define BIND_4(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define BIND_16(at) BIND_4(at), BIND_4(at + 4), BIND_4(at + 8), BIND_4(at + 12)
 #define BIND_32(at) BIND_16(at), BIND_16(at + 16)
@@ -72,9 +71,7 @@ __device__ void pin(float (&accumulators)[kCount]) {
 // Queues sums += left^T @ right, for a right operand of 2 * kCount columns.
 template <DType kType, int kCount>
 __device__ void mma(float (&sums)[kCount], uint64_t left, uint64_t right) {
-  if constexpr (kCount == 128) {
-    MMA("m64n256k16", NAMES_0_127, "%128, %129", BIND_32(0), BIND_32(32), BIND_32(64), BIND_32(96))
-  } else if constexpr (kCount == 96) {
+  if constexpr (kCount == 96) {
     MMA("m64n192k16", NAMES_0_95, "%96, %97", BIND_32(0), BIND_32(32), BIND_32(64))
   } else if constexpr (kCount == 64) {
     MMA("m64n128k16", NAMES_0_63, "%64, %65", BIND_32(0), BIND_32(32))
@@ -87,7 +84,6 @@ __device__ void mma(float (&sums)[kCount], uint64_t left, uint64_t right) {
 
 #undef NAMES_0_63
 #undef NAMES_0_95
-#undef NAMES_0_127
 #undef BIND_4
 #undef BIND_16
 #undef BIND_32
