@@ -144,6 +144,16 @@ def test_one_race_serves_nearby_token_counts_and_every_extra():
     assert len(set(races)) == 1
 
 
+def test_a_view_into_a_flat_buffer_is_raced_on_one_scratch_gradient():
+    input, grad_output, _ = operands(128, 8192, 8200, "cuda")
+    main_grad = torch.zeros(4 + 8192 * 8200, device="cuda")[4:].view(8192, 8200)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fw.wgrad_accumulate(input, grad_output, main_grad)
+    assert 1 <= (torch.cuda.max_memory_allocated() - before) / main_grad.nbytes < 1.5
+    assert_matches(main_grad, product(input, grad_output))
+
+
 @pytest.mark.parametrize(
     "spoil",
     [

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 
 #include "lru_cache.h"
 #include "lt_handle.h"
@@ -60,9 +61,12 @@ LtAlgorithm tuned_algorithm(const Plan& plan, const WgradProblem& problem, const
   const auto run = [&](int index, const WgradProblem& trial) {
     if (!plan.matmul->run(trial, candidates[index], context)) refused[index] = true;
   };
-  const std::vector<float> times = race(problem, candidates.size(), run, context);
-  const int index = std::min_element(times.begin(), times.end()) - times.begin();
-  const LtAlgorithm& fastest = refused[index] ? *plan.algorithm : candidates[index];
+  std::vector<float> times = race(problem, candidates.size(), run, context);
+  for (size_t index = 0; index < times.size(); ++index) {
+    if (refused[index]) times[index] = std::numeric_limits<float>::infinity();
+  }
+  const LtAlgorithm& fastest =
+      candidates[std::min_element(times.begin(), times.end()) - times.begin()];
   winners.put(key, fastest);
   return fastest;
 }

@@ -58,11 +58,8 @@ Outcome wgrad(const WgradProblem& given, const WgradExtras& extras, Backend back
   const auto multiply = [&](const WgradProblem& part) {
     return try_sm90(part, {}, backend, context) || blaslt::run(part, context);
   };
-  const auto run = [&](const WgradProblem& panel) {
-    if (!multiply(panel)) throw std::logic_error("a panel lost its algorithm");
-  };
   const bool done =
-      needs_staging(problem) ? run_staged(problem, supports, run, context) : multiply(problem);
+      needs_staging(problem) ? run_staged(problem, supports, multiply, context) : multiply(problem);
   return done ? Outcome::kProductOnly : Outcome::kUnsupported;
 }
 

@@ -156,7 +156,7 @@ bool needs_staging(const WgradProblem& problem) {
 
 bool run_staged(const WgradProblem& problem,
                 const std::function<bool(const WgradProblem&)>& supports,
-                const std::function<void(const WgradProblem&)>& run, const Context& context) {
+                const std::function<bool(const WgradProblem&)>& run, const Context& context) {
   const Staged staged(problem);
   const DType dtype = problem.input.dtype;
   const int64_t tokens = problem.tokens(), column_bytes = tokens * size_of(dtype);
@@ -202,7 +202,11 @@ bool run_staged(const WgradProblem& problem,
     if (staged.grad_output && (i == 0 || panels_per_input > 1)) {
       stage_input(source.grad_output, aligned.grad_output, context.stream);
     }
-    run(aligned);
+    if (!run(aligned)) {
+      if (i == 0) return false;
+      throw std::runtime_error(
+          "the GEMM library refused a panel that it had accepted: main_grad is partly updated");
+    }
     if (staged.main_grad) {
       unstage_product(aligned.main_grad, source.main_grad, problem.overwrite, context.stream);
     }

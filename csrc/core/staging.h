@@ -17,7 +17,7 @@ bool needs_staging(const WgradProblem& problem);
 // leaves main_grad as it was. Tokens are never split: each element is still rounded only once.
 [[nodiscard]] bool run_staged(const WgradProblem& problem,
                               const std::function<bool(const WgradProblem&)>& supports,
-                              const std::function<void(const WgradProblem&)>& run,
+                              const std::function<bool(const WgradProblem&)>& run,
                               const Context& context);
 
 }  // namespace fused_wgrad

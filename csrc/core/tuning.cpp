@@ -104,12 +104,14 @@ std::vector<float> race(const WgradProblem& problem, int candidates,
                         const Context& context) {
   const RelaxedCapture relaxed;
   const Matrix& output = problem.main_grad;
-  const size_t bytes = output.rows * output.row_stride * size_of(output.dtype);
+  // Aligned as the gradient is, the trial shares its plan.
+  const size_t offset = alignment_of(output.data) % kFullAlignment;
+  const size_t bytes = offset + output.rows * output.row_stride * size_of(output.dtype);
   const Scratch scratch = allocate_if_plentiful(bytes, context);
   if (!scratch) return {};
   GPU_CHECK(GPU(MemsetAsync)(scratch.get(), 0, bytes, context.stream));
   WgradProblem trial = problem;
-  trial.main_grad.data = scratch.get();
+  trial.main_grad.data = static_cast<char*>(scratch.get()) + offset;
 
   // The clock drifts as the card warms up, so rounds go forwards and backwards in turn.
   const auto candidate_at = [&](int turn) {

@@ -12,7 +12,7 @@ namespace fused_wgrad::sm90 {
 namespace {
 
 constexpr double kLeastFlops = 1e9;
-// Where nothing may be timed, this kernel takes gradients of four waves of tiles or more.
+// Where nothing may be timed, this kernel takes gradients of five waves of tiles or more.
 constexpr int64_t kLargeGradient = int64_t{1} << 24;
 // What a separate pass for the norm costs.
 constexpr float kNormMicroseconds = 4, kNormBytesPerMicrosecond = 3e6;

@@ -38,8 +38,8 @@ class Epilogue {
     __syncwarp();
   }
 
-  // For a consumer's last tile, whose epilogue nothing hides: brings its other slices into L2 at
-  // once. Done for every tile, that would push the operands out.
+  // For a consumer's last tile, whose epilogue little or nothing hides: brings its other slices
+  // into L2 at once. Done for every tile, that would push the operands out.
   __device__ void hurry() {
     if (adds_old_values() && is_elected()) {
 #pragma unroll
@@ -110,7 +110,7 @@ class Epilogue {
   }
 
   // Leaves the slice's new values in the buffer, and returns this thread's sum of their squares.
-  // Outside main_grad they are zero.
+  // Outside main_grad they are zero, if the operands are finite.
   __device__ float merge(const float* values, int buffer) {
     const bool adds = adds_old_values();
     if (adds) {

@@ -3,7 +3,7 @@
 // A cluster of two blocks computes a tile of 256 output features by 128 or 192 input features, each
 // block 128 of its rows. In a block:
 //   - one thread of warpgroup 0, the producer, walks the schedule and keeps a ring of stages filled
-//     through TMA. Both blocks need the same `input`, so each loads half of it for the two;
+//     through TMA. Both blocks need the same `input`, so each loads a part of it for the two;
 //   - warpgroups 1 and 2, the consumers, take the tiles in turns. While one has the tensor cores,
 //     the other adds its finished tile to main_grad (epilogue.cuh).
 // Shared memory holds the ring, and a few buffers for each consumer warp (layout.cuh). The operands
@@ -85,6 +85,7 @@ __device__ void consume(typename Tile::Shared& shared, const GemmParameters& par
     std::conditional_t<kWithBias, BiasSums<Tile, kType>, NoBias> bias(parameters, unit, first_row);
     typename Tile::Sums sums = {};
     pin(sums);
+    // A barrier tells only two phases apart, so the ring must have caught up with this consumer.
     if (nth > 0) shared.turn[consumer].wait((nth - 1) / kConsumers % 2);
 
 #pragma unroll 1

@@ -35,6 +35,9 @@ struct Tile {
   static constexpr int kMmasPerStep = kStepTokens / kMmaTokens;
   static constexpr int kBoxBytes = kStepTokens * kSwizzleBytes;
 
+  // Each block loads part of every stage for both, which keeps them in step.
+  static_assert(kColumns / kBoxFeatures >= kClusterBlocks);
+
   using Sums = float[kHalves][kStripRows * kColumns / gpu::kWarpSize];  // in each thread
 
   struct Stage {

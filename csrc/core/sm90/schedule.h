@@ -10,7 +10,7 @@ namespace fused_wgrad::sm90 {
 constexpr int kClusterBlocks = 2;
 constexpr int kBlockRows = 128;
 constexpr int kTileRows = kClusterBlocks * kBlockRows;
-constexpr int kStripRows = 16;  // one warp's share of a tile
+constexpr int kStripRows = 16;  // one warp's share of an instruction's rows
 constexpr int kStripsPerTile = kTileRows / kStripRows;
 constexpr int kSplitGrain = 64;  // parts are whole multiples of this many tokens
 constexpr int kBandTiles = 8;    // about the square root of the number of clusters
