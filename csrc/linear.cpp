@@ -71,7 +71,9 @@ std::optional<Destination> plain_destination(const Tensor& parameter, const Mayb
 
 std::optional<Pair> routine_main_grads(const Layer& layer) {
   const bool wants_every_gradient = torch::autograd::get_current_graph_task_exec_info()->empty();
-  if (at::GradMode::is_enabled() || !wants_every_gradient) return std::nullopt;
+  // Otherwise each caller runs its own nodes, and they need Python's lock.
+  const bool on_device_thread = c10::AutogradState::get_tls_state().get_multithreading_enabled();
+  if (at::GradMode::is_enabled() || !wants_every_gradient || !on_device_thread) return std::nullopt;
   const py::gil_scoped_acquire locked;
   return from_python("routine_main_grads")(layer.weight, layer.bias).cast<std::optional<Pair>>();
 }
@@ -115,8 +117,10 @@ Pair decided_in_python(const Layer& layer) {
 // Compiled autograd runs backward without the graph, so nothing can be written in place.
 Pair ordinary_gradients(const Layer& layer) {
   Tensor product = at::empty_like(layer.weight);
-  if (layer.multiply(product, std::nullopt, true) == Outcome::kUnsupported) {
-    at::mm_out(product, layer.left().t().type_as(product), layer.right().type_as(product));
+  if (at::GradMode::is_enabled() ||  // double backward needs the product's graph
+      layer.multiply(product, std::nullopt, true) == Outcome::kUnsupported) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    product = layer.left().t().type_as(product).mm(layer.right().type_as(product));
   }
   return {product, layer.bias ? MaybeTensor(layer.bias_gradient()) : std::nullopt};
 }
@@ -147,7 +151,9 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
     variable_list gradients(4);
     if (!grad_outputs[0].defined()) return gradients;
     const variable_list saved = context->get_saved_variables();
-    const auto rows = [](const Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); };
+    const auto rows = [](const Tensor& tensor) {
+      return tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
+    };
     const Layer layer{rows(saved[0]), rows(grad_outputs[0]),
                       context->saved_data["weight"].toTensor(),
                       context->saved_data["bias"].toOptional<Tensor>(),
@@ -164,10 +170,15 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
     const auto running = torch::autograd::get_current_node();
     const auto* node = dynamic_cast<torch::autograd::CppNode<FusedLinear>*>(running.get());
     const bool has_graph = node != nullptr && &node->ctx_ == context;
-    if (has_graph && accumulate_if_routine(layer, *node)) return gradients;
-    const auto [weight, bias] = has_graph ? decided_in_python(layer) : ordinary_gradients(layer);
-    gradients[kWeight] = weight.value_or(Tensor());
-    gradients[kBias] = bias.value_or(Tensor());
+    if (!has_graph || !accumulate_if_routine(layer, *node)) {
+      const auto [weight, bias] = has_graph ? decided_in_python(layer) : ordinary_gradients(layer);
+      gradients[kWeight] = weight.value_or(Tensor());
+      gradients[kBias] = bias.value_or(Tensor());
+    }
+    // swap_tensors refuses a parameter that a spent graph still holds.
+    if (has_graph && !torch::autograd::get_current_graph_task_keep_graph()) {
+      context->saved_data.clear();
+    }
     return gradients;
   }
 };

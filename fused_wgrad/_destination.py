@@ -49,9 +49,10 @@ class InPlace:
 def exclusive(parameter: Tensor, accumulator: Node) -> AbstractContextManager[object]:
     """To hold from `choose` to `commit`, in place of the lock that the accumulator would take.
 
-    Backward runs CPU nodes on each thread that calls it, but a GPU's nodes on one thread.
+    Backward runs CPU nodes on each thread that calls it, but a GPU's nodes on one thread, unless
+    autograd's multithreading is off.
     """
-    if accumulator is None or not parameter.is_cpu:
+    if accumulator is None or (not parameter.is_cpu and torch._C._is_multithreading_enabled()):
         return _NO_LOCK
     return accumulator.metadata.setdefault("fused_wgrad_lock", threading.RLock())
 
@@ -132,8 +133,15 @@ class _LastWriter:
     def __call__(self, *_: object) -> None:
         current = _current_stream(self.stream.device_index)
         if current != self.stream:
-            current.wait_stream(self.stream)
+            # A capture cannot wait for work outside it, which has ended before it began.
+            if _is_capturing(self.stream) or not _is_capturing(current):
+                current.wait_stream(self.stream)
             self.stream = current
+
+
+def _is_capturing(stream: torch.Stream) -> bool:
+    with stream:
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _order_streams(accumulator: Node, parameter: Tensor) -> None:

@@ -67,7 +67,9 @@ def _fused(
         module is not None
         and weight.is_cuda
         and not packs_saved_tensors
-        and not torch._C._is_torch_function_mode_enabled()  # a mode must see F.linear
+        # A mode must see the calls that stock makes.
+        and not torch._C._is_torch_function_mode_enabled()
+        and not torch._C._len_torch_dispatch_stack()
     ):
         return module.linear(input, weight, bias, cast, transposed)  # _FusedLinear, in C++
     input, operand = autocast_operands(input, weight, cast)

@@ -365,11 +365,15 @@ def test_a_gradient_without_memory_stays_off_the_kernels(device, monkeypatch):
     assert not any(gradient.any() for gradient in gradients(layer) + gradients(experts))
 
 
-def test_backward_from_several_threads_loses_nothing():
-    layer, experts, input = fw.Linear(256, 256), fw.GroupedLinear(1, 256, 256), torch.ones(64, 256)
+@pytest.mark.parametrize("device_threads", [True, False])
+def test_backward_from_several_threads_loses_nothing(device, device_threads):
+    with torch.device(device):
+        layer, experts = fw.Linear(256, 256), fw.GroupedLinear(1, 256, 256)
+        input, grad_output = torch.ones(2, 64, 256)
 
     def run(_):
-        (layer(input) + experts(input, torch.tensor([64]))).sum().backward()
+        with torch.autograd.set_multithreading_enabled(device_threads):
+            (layer(input) + experts(input, torch.tensor([64]))).backward(grad_output)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, range(400)))

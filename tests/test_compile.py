@@ -162,6 +162,17 @@ def test_compiled_autograd_gets_the_gradients_of_an_eager_forward(device, attach
         torch.testing.assert_close(ours.main_grad if attached else ours.grad, theirs.grad)
 
 
+def test_compiled_autograd_keeps_a_gradient_differentiable(device):
+    stock = nn.Linear(8, 8, device=device)
+    layers, input = (stock, fw.convert(copy.deepcopy(stock))), randn(4, 8, device=device)
+    for layer in layers:
+        loss = layer(input).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            (slope,) = torch.autograd.grad(loss, layer.weight, create_graph=True)
+        (loss + slope.square().sum()).backward()
+    torch.testing.assert_close(*(layer.weight.grad for layer in layers), rtol=1e-4, atol=1e-4)
+
+
 def test_importing_the_package_leaves_compiled_autograd_working():
     layer = nn.Linear(8, 8)
     loss = layer(torch.ones(8)).sum()

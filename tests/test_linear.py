@@ -166,6 +166,11 @@ def with_computed_bias(model, input):
     linear(input, model[0].weight, model[0].bias * 3).square().sum().backward()
 
 
+def with_sparse_gradient(model, input):
+    index = torch.zeros(5, 1, dtype=torch.int64, device=input.device)
+    model(input).gather(1, index, sparse_grad=True).sum().backward()
+
+
 @pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize(
     "use",
@@ -180,6 +185,7 @@ def with_computed_bias(model, input):
         with_forward_mode,
         with_computed_weight,
         with_computed_bias,
+        with_sparse_gradient,
     ],
 )
 def test_fusing_never_changes_the_answer(device, use, attached):
@@ -224,6 +230,15 @@ def test_changing_the_weight_before_backward_raises(device):
         layer.weight.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
+
+
+def test_parameters_can_be_swapped_while_a_spent_graph_is_alive(device):
+    layer = fw.Linear(8, 4, device=device)
+    loss = layer(randn(5, 8, device=device).requires_grad_()).square().sum()
+    loss.backward()
+    for parameter in layer.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.ones_like(parameter)))
+        assert parameter.eq(1).all()
 
 
 def test_a_bias_main_grad_of_the_wrong_shape_raises(device):

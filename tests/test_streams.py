@@ -120,6 +120,22 @@ def test_backward_waits_for_a_layer_that_ran_on_another_stream(kept_in):
     assert_matches(getattr(layer.weight, kept_in).clone(), 3 * product(input, grad_output))
 
 
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_capture_after_a_warm_up_on_another_stream_whose_graph_is_alive():
+    layer = fw.Linear(256, 256, bias=False, device="cuda")
+    input, grad_output = randn(2, 64, 256, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        warm_up = layer(input)
+        warm_up.backward(grad_output)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        layer(input).backward(grad_output)
+    for _ in range(2):
+        graph.replay()
+    assert_matches(layer.weight.grad, 3 * product(input, grad_output))
+
+
 def test_a_layer_on_another_stream_waits_for_the_write_before_it():
     layer = fw.Linear(256, 256, bias=False, device="cuda")
     input, grad_output = randn(2, 64, 256, device="cuda")
