@@ -184,6 +184,28 @@ def _loss_curves(trainer: Trainer, steps: int = 16) -> Table:
     return table
 
 
+def _host_times(layers: int = 50) -> Table:
+    """Where the GPU waits for the host, as it may at 1024 tokens, this decides a step's time."""
+    table = Table("Host time of a layer's forward and backward", "µs", rivals=["stock", "thin"])
+    input = torch.randn(1, SEQUENCE, 1024, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+    def passes(model: nn.Module, autocast: bool) -> None:
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            output = model(input)
+        output.backward(input.detach())
+
+    for mode in ("autocast", "main_grad"):
+        contenders = {}
+        for name, kind in {"stock": nn.Linear, "thin": _ThinLinear, "ours": fw.Linear}.items():
+            model = nn.Sequential(*(kind(1024, 1024, False, "cuda") for _ in range(layers)))
+            if mode == "main_grad":
+                fw.attach_main_grads(model.bfloat16().parameters())
+            contenders[name] = partial(passes, model)
+        times = timing.wall_times(contenders, [mode == "autocast"], calls=2, wait=False)
+        table.rows[mode] = {name: elapsed / layers for name, elapsed in times.items()}
+    return table
+
+
 def run() -> list[Table]:
     transformers = timing.peer("transformers")
     if transformers is None:
@@ -205,4 +227,4 @@ def run() -> list[Table]:
         if trainer.autocast:
             curves = _loss_curves(trainer)
         del trainer
-    return [*tables, memory, curves]
+    return [*tables, _host_times(), memory, curves]
