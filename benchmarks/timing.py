@@ -15,7 +15,7 @@ import torch
 T = TypeVar("T")
 Contenders = Mapping[str, Callable[[T], object]]
 
-ROUNDS = 15
+ROUNDS = 25
 ROTATED_BYTES = 300e6  # several times the L2 cache
 MICROSECONDS_PER_TURN = 3000
 PEAK_FLOPS = 790e12  # of a large bf16 product on an H100 or H200

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fused_wgrad as fw
+from fused_wgrad import _extension
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -133,6 +134,17 @@ def no_host_sync():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def forced_tiling(tiling=(192, 1)):
+    """Sends the Hopper kernel, if there is one, all that it can take: no race decides the test."""
+    force = _extension.load().force_tiling if IS_HOPPER else lambda _: None
+    force(tiling)
+    try:
+        yield
+    finally:
+        force(None)
 
 
 def kernels_launched(run):

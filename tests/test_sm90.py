@@ -1,6 +1,5 @@
 """The Hopper kernel in each of its tilings."""
 
-import functools
 import random
 
 import pytest
@@ -15,6 +14,7 @@ from helpers import (
     FP32,
     assert_guards_intact,
     assert_matches,
+    forced_tiling,
     kernels_launched,
     laid_out,
     operands,
@@ -27,9 +27,8 @@ pytestmark = pytest.mark.hopper
 
 @pytest.fixture(params=[(192, 1), (192, 2), (192, 3), (128, 1), (128, 5)], ids=str)
 def tiling(request):
-    _extension.load().force_tiling(request.param)
-    yield
-    _extension.load().force_tiling(None)
+    with forced_tiling(request.param):
+        yield
 
 
 def margin_leaving(sms):
@@ -128,9 +127,13 @@ def test_auto_takes_it_for_a_large_layer_and_needs_no_other_pass():
         "bias_grad": torch.zeros(4096, device="cuda"),
         "sq_norm": torch.zeros(1, device="cuda"),
     }
-    run = functools.partial(fw.wgrad_accumulate, input, grad_output, main_grad, **extras)
-    run()  # tunes
-    names = kernels_launched(run)
+    torch.use_deterministic_algorithms(True)  # so that no timing decides it
+    try:
+        names = kernels_launched(
+            lambda: fw.wgrad_accumulate(input, grad_output, main_grad, **extras)
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert names
     assert all("sm90::" in name for name in names)
 
@@ -150,7 +153,7 @@ def test_a_view_into_a_flat_buffer_is_raced_on_one_scratch_gradient():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     fw.wgrad_accumulate(input, grad_output, main_grad)
-    assert 1 <= (torch.cuda.max_memory_allocated() - before) / main_grad.nbytes < 1.5
+    assert 1 <= (torch.cuda.max_memory_allocated() - before) / main_grad.nbytes < 2
     assert_matches(main_grad, product(input, grad_output))
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import fused_wgrad as fw
 from fused_wgrad import _gradients, _norm
 
-from helpers import BF16, FP64, assert_norm, exact_norm, no_host_sync
+from helpers import BF16, FP64, assert_norm, exact_norm, forced_tiling, no_host_sync
 
 
 class Model(nn.Module):
@@ -145,6 +145,7 @@ def test_no_parameters():
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("device", ["cuda"])
+@forced_tiling()
 def test_sums_from_the_epilogue_spare_the_second_read(training, monkeypatch):
     model, backward = training
     backward()
@@ -164,6 +165,7 @@ def test_sums_from_the_epilogue_spare_the_second_read(training, monkeypatch):
 
 
 @pytest.mark.hopper
+@forced_tiling()
 def test_a_trace_shows_that_summed_gradients_are_not_read_again(tmp_path):
     model = nn.Sequential(*(fw.Linear(4096, 4096, device="cuda") for _ in range(3)))
     input = torch.randn(256, 4096, device="cuda")

@@ -9,9 +9,10 @@ namespace fused_wgrad {
 namespace {
 
 constexpr double kLeastFlopsToTune = 2e9;
-constexpr int kRounds = 4;
-constexpr double kFlopsPerTiming = 1e11;  // short kernels are timed several in a row
-constexpr int kMostCallsPerTiming = 8;
+constexpr int kLeastRounds = 4, kMostRounds = 12;
+constexpr double kFlopsPerCandidate = 3e12;
+constexpr double kMostFlopsToTimeTwice = 5e10;
+constexpr size_t kFlushBytes = size_t{128} << 20;  // more than the L2 cache
 constexpr float kNoise = 0.015f;
 constexpr size_t kSpareBytes = size_t{256} << 20;
 constexpr uint32_t kFullAlignment = 256;
@@ -104,39 +105,53 @@ std::vector<float> race(const WgradProblem& problem, int candidates,
                         const Context& context) {
   const RelaxedCapture relaxed;
   const Matrix& output = problem.main_grad;
+  // A short kernel is timed twice in a row, on two gradients unless one outgrows the cache.
+  const int calls = problem.flops() <= kMostFlopsToTimeTwice ? 2 : 1;
+  const size_t each =
+      round_up(output.rows * output.row_stride * size_of(output.dtype), kFullAlignment);
+  const int gradients = each < kFlushBytes ? calls : 1;
   // Aligned as the gradient is, the trial shares its plan.
-  const size_t offset = alignment_of(output.data) % kFullAlignment;
-  const size_t bytes = offset + output.rows * output.row_stride * size_of(output.dtype);
+  const size_t first = kFlushBytes + alignment_of(output.data) % kFullAlignment;
+  const size_t bytes = first + gradients * each;
   const Scratch scratch = allocate_if_plentiful(bytes, context);
   if (!scratch) return {};
-  GPU_CHECK(GPU(MemsetAsync)(scratch.get(), 0, bytes, context.stream));
-  WgradProblem trial = problem;
-  trial.main_grad.data = static_cast<char*>(scratch.get()) + offset;
+  const auto clear = [&](size_t count) {
+    GPU_CHECK(GPU(MemsetAsync)(scratch.get(), 0, count, context.stream));
+  };
+  const auto run_trial = [&](int candidate, int call) {
+    WgradProblem trial = problem;
+    trial.main_grad.data = static_cast<char*>(scratch.get()) + first + call % gradients * each;
+    run(candidate, trial);
+  };
+  clear(bytes);
+  for (int candidate = 0; candidate < candidates; ++candidate) run_trial(candidate, 0);  // loads it
 
   // The clock drifts as the card warms up, so rounds go forwards and backwards in turn.
   const auto candidate_at = [&](int turn) {
     return turn / candidates % 2 ? candidates - 1 - turn % candidates : turn % candidates;
   };
-  const int calls = std::clamp<int>(kFlopsPerTiming / problem.flops(), 1, kMostCallsPerTiming);
-  const int turns = kRounds * candidates;
-  std::vector<Event> events(turns + 1);
-  for (int candidate = 0; candidate < candidates; ++candidate) run(candidate, trial);  // loads it
-  events[0].record(context.stream);
+  const int rounds =
+      std::clamp<double>(kFlopsPerCandidate / problem.flops(), kLeastRounds, kMostRounds);
+  const int turns = rounds * candidates;
+  std::vector<Event> starts(turns), ends(turns);
   for (int turn = 0; turn < turns; ++turn) {
-    for (int call = 0; call < calls; ++call) run(candidate_at(turn), trial);
-    events[turn + 1].record(context.stream);
+    // In training, a gradient is never still in the cache. This also lets the host run ahead.
+    clear(kFlushBytes);
+    starts[turn].record(context.stream);
+    for (int call = 0; call < calls; ++call) run_trial(candidate_at(turn), call);
+    ends[turn].record(context.stream);
   }
 
   std::vector<std::vector<float>> times(candidates);
   for (int turn = 0; turn < turns; ++turn) {
-    times[candidate_at(turn)].push_back(events[turn + 1].milliseconds_since(events[turn]));
+    times[candidate_at(turn)].push_back(ends[turn].milliseconds_since(starts[turn]));
   }
+  const int kept = rounds * 3 / 4;  // the slowest may have been interrupted
   std::vector<float> scores;
   for (std::vector<float>& of_candidate : times) {
     std::sort(of_candidate.begin(), of_candidate.end());
-    const float all_but_slowest =
-        std::accumulate(of_candidate.begin(), of_candidate.end() - 1, 0.0f);
-    scores.push_back(all_but_slowest * 1000 / ((kRounds - 1) * calls));
+    const float sum = std::accumulate(of_candidate.begin(), of_candidate.begin() + kept, 0.0f);
+    scores.push_back(sum * 1000 / (kept * calls));
   }
   scores[0] *= 1 - kNoise;
   ++races;

@@ -22,7 +22,16 @@ from fused_wgrad import _ledger, _sharding, _tracking, _wgrad
 from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear, _streams
 
 from .setting import Twins, assert_exact
-from helpers import BF16, FP32, FP64, assert_matches, assert_norm, exact_norm, no_host_sync
+from helpers import (
+    BF16,
+    FP32,
+    FP64,
+    assert_matches,
+    assert_norm,
+    exact_norm,
+    forced_tiling,
+    no_host_sync,
+)
 
 SCHEDULES = [
     {"sequence_parallel": True},
@@ -264,6 +273,7 @@ def the_example_learns(setting):
     assert losses[-1] < losses[0] / 2
 
 
+@forced_tiling()
 def large_layers_use_the_gemms_own_sums(setting):
     options = {**setting.options, "sequence_parallel": True, "device": "cuda", "dtype": BF16}
     column = ColumnParallelLinear(2048, 4096, sm_margin=8, **options)

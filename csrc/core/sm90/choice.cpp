@@ -14,12 +14,10 @@ namespace {
 constexpr double kLeastFlops = 1e9;
 // Where nothing may be timed, this kernel takes gradients of five waves of tiles or more.
 constexpr int64_t kLargeGradient = int64_t{1} << 24;
-// What a separate pass for the norm costs.
-constexpr float kNormMicroseconds = 4, kNormBytesPerMicrosecond = 3e6;
 
 struct Verdict {
   Tiling tiling;
-  bool wins, wins_with_norm;
+  float microseconds_behind;  // cuBLASLt's product
 };
 
 auto& verdicts = *new LruCache<ProblemKey, Verdict>(blaslt::kMostPlans);
@@ -29,26 +27,33 @@ int64_t gradient_size(const WgradProblem& problem) {
   return problem.out_features() * problem.in_features();
 }
 
+// What the extras cost after cuBLASLt, as passes of their own on an H100.
+float microseconds_saved(const WgradProblem& problem, const WgradExtras& extras) {
+  const float gradient_bytes = gradient_size(problem) * sizeof(float);
+  const float grad_output_bytes =
+      problem.tokens() * problem.out_features() * size_of(problem.grad_output.dtype);
+  return (extras.sq_norm ? 4 + gradient_bytes / 3e6f : 0) +
+         (extras.bias_grad ? 12 + grad_output_bytes / 2.5e6f : 0);
+}
+
+// On a small gradient, it is taken to be behind by less than any extra saves.
 Verdict guessed(const WgradProblem& problem, const Context& context) {
-  return {promising_tilings(problem, context)[0], gradient_size(problem) >= kLargeGradient, true};
+  return {promising_tilings(problem, context)[0],
+          gradient_size(problem) >= kLargeGradient ? 0.0f : 1.0f};
 }
 
 Verdict raced(const WgradProblem& problem, const Context& context) {
   const auto tilings = promising_tilings(problem, context);
-  const int library = tilings.size();
   // Tuned first, so that the two races do not hold their scratch at once.
   bool library_runs = blaslt::tune(problem, context);
   const auto run_candidate = [&](int candidate, const WgradProblem& trial) {
-    if (candidate < library) return run(trial, {}, tilings[candidate], context);
+    if (candidate > 0) return run(trial, {}, tilings[candidate - 1], context);
     library_runs &= blaslt::run(trial, context);
   };
-  const std::vector<float> times = race(problem, library + 1, run_candidate, context);
+  const std::vector<float> times = race(problem, 1 + tilings.size(), run_candidate, context);
   if (times.empty()) return guessed(problem, context);
-  const auto best = std::min_element(times.begin(), times.begin() + library);
-  const float behind = library_runs ? *best - times[library] : 0;
-  const float norm_pass =
-      kNormMicroseconds + gradient_size(problem) * sizeof(float) / kNormBytesPerMicrosecond;
-  return {tilings[best - times.begin()], behind <= 0, behind <= norm_pass};
+  const auto best = std::min_element(times.begin() + 1, times.end());
+  return {tilings[best - times.begin() - 1], library_runs ? *best - times[0] : 0};
 }
 
 Verdict verdict_on(const WgradProblem& problem, const Context& context) {
@@ -68,9 +73,8 @@ std::optional<Tiling> choose(const WgradProblem& problem, const WgradExtras& ext
   if (const Tiling tiling = forced; tiling.columns != 0) return tiling;
   if (backend == Backend::kAuto && problem.flops() < kLeastFlops) return std::nullopt;
   const Verdict verdict = verdict_on(problem, context);
-  // A separate pass for the bias costs more than this kernel is ever behind.
-  const bool takes = backend == Backend::kSm90 || extras.bias_grad != nullptr ||
-                     (extras.sq_norm != nullptr ? verdict.wins_with_norm : verdict.wins);
+  const bool takes = backend == Backend::kSm90 ||
+                     verdict.microseconds_behind <= microseconds_saved(problem, extras);
   return takes ? std::optional(verdict.tiling) : std::nullopt;
 }
 
