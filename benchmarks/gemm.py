@@ -252,7 +252,7 @@ def run_dispatch() -> list[Table]:
     contenders: Contenders = {
         name: partial(ours, backend=name) for name in ("blaslt", "sm90", "auto")
     }
-    for shape in random_shapes(seed=1618, count=40):
+    for shape in random_shapes(seed=1414, count=40):
         table.rows[str(shape)] = {"floor": floor(shape)} | measure(shape, contenders)
     close = sum(ratio >= 1 / 1.03 for ratio in table.speedups("blaslt | sm90"))
     table.notes.append(

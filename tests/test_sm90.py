@@ -147,6 +147,12 @@ def test_one_race_serves_nearby_token_counts_and_every_extra():
     assert len(set(races)) == 1
 
 
+def test_a_large_gradient_is_raced_however_few_the_tokens():
+    before = _extension.load().tuning_count()
+    run_and_check(*operands(16, 2056, 2064, "cuda"), "auto")
+    assert _extension.load().tuning_count() > before
+
+
 def test_a_view_into_a_flat_buffer_is_raced_on_one_scratch_gradient():
     input, grad_output, _ = operands(128, 8192, 8200, "cuda")
     main_grad = torch.zeros(4 + 8192 * 8200, device="cuda")[4:].view(8192, 8200)

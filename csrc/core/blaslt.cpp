@@ -13,6 +13,7 @@ namespace fused_wgrad::blaslt {
 namespace {
 
 constexpr int kMostCandidates = 8;
+constexpr float kNoise = 0.015f;
 
 struct Plan {
   std::shared_ptr<const LtMatmul> matmul;
@@ -62,6 +63,7 @@ LtAlgorithm tuned_algorithm(const Plan& plan, const WgradProblem& problem, const
     if (!plan.matmul->run(trial, candidates[index], context)) refused[index] = true;
   };
   std::vector<float> times = race(problem, candidates.size(), run, context);
+  if (!times.empty()) times[0] *= 1 - kNoise;  // the heuristic's choice wins a close race
   for (size_t index = 0; index < times.size(); ++index) {
     if (refused[index]) times[index] = std::numeric_limits<float>::infinity();
   }

@@ -9,11 +9,11 @@ namespace fused_wgrad {
 namespace {
 
 constexpr double kLeastFlopsToTune = 2e9;
+constexpr int64_t kLeastElements = int64_t{1} << 20;
 constexpr int kLeastRounds = 4, kMostRounds = 12;
 constexpr double kFlopsPerCandidate = 3e12;
 constexpr double kMostFlopsToTimeTwice = 5e10;
 constexpr size_t kFlushBytes = size_t{128} << 20;  // more than the L2 cache
-constexpr float kNoise = 0.015f;
 constexpr size_t kSpareBytes = size_t{256} << 20;
 constexpr uint32_t kFullAlignment = 256;
 
@@ -90,8 +90,13 @@ uint32_t alignment_of(const void* data) {
   return address & -address;
 }
 
+bool is_short(const WgradProblem& problem, double least_flops) {
+  return problem.flops() < least_flops &&
+         problem.out_features() * problem.in_features() < kLeastElements;
+}
+
 bool wants_tuning(const WgradProblem& problem) {
-  return !problem.deterministic && problem.flops() >= kLeastFlopsToTune;
+  return !problem.deterministic && !is_short(problem, kLeastFlopsToTune);
 }
 
 bool is_capturing(gpu::Stream stream) {
@@ -153,7 +158,6 @@ std::vector<float> race(const WgradProblem& problem, int candidates,
     const float sum = std::accumulate(of_candidate.begin(), of_candidate.begin() + kept, 0.0f);
     scores.push_back(sum * 1000 / (kept * calls));
   }
-  scores[0] *= 1 - kNoise;
   ++races;
   return scores;
 }

@@ -18,6 +18,10 @@ ProblemKey tuning_key(const WgradProblem& problem, int device);
 // The largest power of two, up to 256, that divides the address.
 uint32_t alignment_of(const void* data);
 
+// Under `least_flops`, and with a gradient that is quickly moved: at few tokens, that sets the
+// time.
+bool is_short(const WgradProblem& problem, double least_flops);
+
 // False in deterministic mode, and where the GEMM is too short for the choice to matter.
 bool wants_tuning(const WgradProblem& problem);
 
@@ -36,9 +40,8 @@ class RelaxedCapture {
 };
 
 // The microseconds that run(candidate, trial) takes for each candidate, where `trial` is the
-// problem with scratch in place of main_grad. Candidate 0 is the default: its time is shaded, so
-// that it wins a close race. Returns nothing when memory is short. Waits for the stream, which must
-// not be capturing.
+// problem with scratch in place of main_grad. Returns nothing when memory is short. Waits for the
+// stream, which must not be capturing.
 std::vector<float> race(const WgradProblem& problem, int candidates,
                         const std::function<void(int, const WgradProblem&)>& run,
                         const Context& context);

@@ -71,7 +71,7 @@ Verdict verdict_on(const WgradProblem& problem, const Context& context) {
 std::optional<Tiling> choose(const WgradProblem& problem, const WgradExtras& extras,
                              Backend backend, const Context& context) {
   if (const Tiling tiling = forced; tiling.columns != 0) return tiling;
-  if (backend == Backend::kAuto && problem.flops() < kLeastFlops) return std::nullopt;
+  if (backend == Backend::kAuto && is_short(problem, kLeastFlops)) return std::nullopt;
   const Verdict verdict = verdict_on(problem, context);
   const bool takes = backend == Backend::kSm90 ||
                      verdict.microseconds_behind <= microseconds_saved(problem, extras);
