@@ -119,8 +119,8 @@ Pair ordinary_gradients(const Layer& layer) {
   Tensor product = at::empty_like(layer.weight);
   if (at::GradMode::is_enabled() ||  // double backward needs the product's graph
       layer.multiply(product, std::nullopt, true) == Outcome::kUnsupported) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    product = layer.left().t().type_as(product).mm(layer.right().type_as(product));
+    const py::gil_scoped_acquire locked;
+    product = from_python("product_like")(layer.right(), layer.left(), layer.weight).cast<Tensor>();
   }
   return {product, layer.bias ? MaybeTensor(layer.bias_gradient()) : std::nullopt};
 }

@@ -60,13 +60,9 @@ def parameter_gradients(
 
 
 def _ordinary_weight_gradient(input: Tensor, grad_output: Tensor, weight: Tensor) -> Tensor:
-    input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
-    if weight.dtype is not torch.float32 or input.dtype is torch.float32:
-        return grad_output.t().mm(input)
-    # Under autocast, an fp32 weight's gradient must not pass through 16 bits.
-    if torch.is_grad_enabled() or not is_plain(grad_output):
-        with torch.autocast(weight.device.type, enabled=False):
-            return grad_output.t().float().mm(input.float())
+    takes_product = weight.dtype in (torch.float32, input.dtype)
+    if torch.is_grad_enabled() or not is_plain(grad_output) or not takes_product:
+        return _reference.product(input, grad_output, weight.dtype)
     gradient = torch.empty_like(weight)
     _wgrad.accumulate(input, grad_output, gradient, overwrite=True)
     return gradient

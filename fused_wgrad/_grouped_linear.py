@@ -152,8 +152,5 @@ def _ordinary_gradient(input: Tensor, grad_output: Tensor, offs: Tensor, weight:
         gradient = weight.new_empty(weight.shape, dtype=dtype)
         _grouped.accumulate(input, grad_output, gradient, offs, overwrite=True)
         return gradient
-    left, right = grad_output.to(dtype), input.to(dtype)
-    with torch.autocast(weight.device.type, enabled=False):
-        return torch.stack(
-            [left[rows].T @ right[rows] for rows in _grouped.group_rows(offs, len(right))]
-        )
+    groups = _grouped.group_rows(offs, len(input))
+    return torch.stack([_reference.product(input[g], grad_output[g], dtype) for g in groups])

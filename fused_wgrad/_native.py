@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import _ddp, _extension, _gradients, _ledger, _megatron
+from . import _ddp, _extension, _gradients, _ledger, _megatron, _reference
 from ._backward import parameter_gradients
 
 
@@ -38,3 +38,7 @@ def gradients_of_running_node(
     edges = torch._C._current_autograd_node().next_functions
     accumulators = edges[1][0], None if bias is None else edges[2][0]
     return parameter_gradients(input, grad_output, weight, bias, *accumulators, 0, transposed)
+
+
+def product_like(input: Tensor, grad_output: Tensor, weight: Tensor) -> Tensor:
+    return _reference.product(input, grad_output, weight.dtype)

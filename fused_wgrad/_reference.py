@@ -16,6 +16,7 @@ _ROW = 512
 _SMALL = 16 * _ROW
 # A widened copy of this many elements stays in the CPU's cache.
 _BLOCK = 512 * _ROW
+_TOKEN_GRAIN = 64
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -28,19 +29,39 @@ def _wide_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype if tensor.element_size() >= 4 else torch.float32
 
 
-def wgrad(input: Tensor, grad_output: Tensor, main_grad: Tensor, overwrite: bool) -> None:
+def _in_whole_grains(input: Tensor, grad_output: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The factors of one or two products, whose sum is `grad_output.T @ input`.
+
+    cuBLAS can silently leave out the tokens past a multiple of 64: csrc/core/whole_grains.h.
+    """
     left, right = as_rows(grad_output).t(), as_rows(input)
-    beta = 0 if overwrite else 1
-    if right.shape[0] == 0:
+    whole = len(right) - len(right) % _TOKEN_GRAIN
+    if right.is_cpu or whole in (0, len(right)):
+        return [(left, right)]
+    return [(left[:, :whole], right[:whole]), (left[:, whole:], right[whole:])]
+
+
+def product(input: Tensor, grad_output: Tensor, dtype: torch.dtype) -> Tensor:
+    """`grad_output.T @ input` in `dtype`, rounded once, from operations that autograd knows."""
+    wide = torch.promote_types(dtype, _wide_dtype(input))
+    with torch.autocast(input.device.type, enabled=False):
+        parts = [a.mm(b) for a, b in _in_whole_grains(input.to(wide), grad_output.to(wide))]
+    return sum(parts[1:], parts[0]).to(dtype)
+
+
+def wgrad(input: Tensor, grad_output: Tensor, main_grad: Tensor, overwrite: bool) -> None:
+    if input.numel() == 0:
         if overwrite:
             main_grad.zero_()
-    elif main_grad.dtype == right.dtype and (right.is_cpu or right.element_size() >= 4):
-        main_grad.addmm_(left, right, beta=beta)
-    else:  # on a GPU, a 16-bit addmm rounds more than once
-        wide = _wide_dtype(right)
-        result = main_grad.to(wide).addmm_(left.to(wide), right.to(wide), beta=beta)
-        if result is not main_grad:
-            main_grad.copy_(result)
+        return
+    # On a GPU, a 16-bit addmm rounds more than once.
+    dtype = input.dtype if input.is_cpu and main_grad.dtype == input.dtype else _wide_dtype(input)
+    result, beta = main_grad.to(dtype), 0 if overwrite else 1
+    for left, right in _in_whole_grains(input.to(dtype), grad_output.to(dtype)):
+        result.addmm_(left, right, beta=beta)
+        beta = 1
+    if result is not main_grad:
+        main_grad.copy_(result)
 
 
 def bias_grad(grad_output: Tensor, target: Tensor, overwrite: bool) -> None:

@@ -80,17 +80,18 @@ def test_does_not_tune_when_memory_is_short():
 
 def test_plan_cache_is_bounded_and_shared_safely_by_threads():
     most = _extension.load().most_plans
-    ones = torch.ones(most + 100, 8, dtype=torch.bfloat16, device="cuda")
+    counts = range(64, 64 * (most + 100), 64)
+    ones = torch.ones(counts[-1], 8, dtype=torch.bfloat16, device="cuda")
 
     def add_all_token_counts(_):
         main_grad = torch.zeros(8, 8, device="cuda")
-        for tokens in range(1, len(ones) + 1):
+        for tokens in counts:
             fw.wgrad_accumulate(ones[:tokens], ones[:tokens], main_grad, backend="blaslt")
         return main_grad
 
     with ThreadPoolExecutor(4) as pool:
         for main_grad in pool.map(add_all_token_counts, range(4)):
-            assert (main_grad == len(ones) * (len(ones) + 1) // 2).all()
+            assert (main_grad == sum(counts)).all()
     assert _extension.load().plan_count() == most
 
 

@@ -8,6 +8,7 @@
 #include "lt_handle.h"
 #include "lt_matmul.h"
 #include "tuning.h"
+#include "whole_grains.h"
 
 namespace fused_wgrad::blaslt {
 namespace {
@@ -83,22 +84,44 @@ Plan tuned_plan(const WgradProblem& problem, const Context& context) {
   return plan;
 }
 
+bool all_have_plans(const WholeGrains& grains, const Context& context) {
+  return std::all_of(grains.calls().begin(), grains.calls().end(), [&](const WgradProblem& call) {
+    return plan_for(call, context).algorithm.has_value();
+  });
+}
+
+bool run_call(const WgradProblem& call, const Context& context) {
+  const Plan plan = tuned_plan(call, context);
+  if (!plan.algorithm) return false;
+  if (plan.matmul->run(call, *plan.algorithm, context)) return true;
+  plans.put(exact_key(call, context.device), {});
+  return false;
+}
+
 }  // namespace
 
 bool supports(const WgradProblem& problem, const Context& context) {
-  return plan_for(problem, context).algorithm.has_value();
+  return all_have_plans(WholeGrains(problem, context), context);
 }
 
 bool tune(const WgradProblem& problem, const Context& context) {
-  return tuned_plan(problem, context).algorithm.has_value();
+  const WholeGrains grains(problem, context);
+  if (!all_have_plans(grains, context)) return false;
+  grains.fill(context.stream);
+  return tuned_plan(grains.calls().front(), context).algorithm.has_value();
 }
 
 bool run(const WgradProblem& problem, const Context& context) {
-  const Plan plan = tuned_plan(problem, context);
-  if (!plan.algorithm) return false;
-  if (plan.matmul->run(problem, *plan.algorithm, context)) return true;
-  plans.put(exact_key(problem, context.device), {});
-  return false;
+  const WholeGrains grains(problem, context);
+  const std::vector<WgradProblem>& calls = grains.calls();
+  if (calls.size() > 1 && !all_have_plans(grains, context)) return false;
+  grains.fill(context.stream);
+  if (!run_call(calls.front(), context)) return false;
+  if (calls.size() > 1 && !run_call(calls.back(), context)) {
+    throw std::runtime_error(
+        "the GEMM library refused tokens that it had accepted: main_grad is partly updated");
+  }
+  return true;
 }
 
 size_t plan_count() { return plans.size(); }

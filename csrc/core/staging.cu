@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "numeric.cuh"
+#include "whole_grains.h"
 
 namespace fused_wgrad {
 namespace {
@@ -29,20 +30,20 @@ struct Launch {
   }
 };
 
-// Each thread writes one vector. Columns past the source's last become zero.
+// Each thread writes one vector. Rows and columns past the source's last become zero.
 template <typename Bits>
 __global__ __launch_bounds__(kThreads) void copy_to_aligned(Matrix source, Matrix aligned) {
   constexpr int kSize = Vector<Bits>::kSize;
   const int64_t column = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kSize;
   if (column >= aligned.columns) return;
-  for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < source.rows;
+  for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < aligned.rows;
        row += gridDim.y * blockDim.y) {
     const Bits* from = static_cast<const Bits*>(source.data) + row * source.row_stride;
     Vector<Bits> vector;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      vector.values[i] =
-          column + i < source.columns ? from[(column + i) * source.column_stride] : 0;
+      const bool is_inside = row < source.rows && column + i < source.columns;
+      vector.values[i] = is_inside ? from[(column + i) * source.column_stride] : 0;
     }
     Bits* to = static_cast<Bits*>(aligned.data) + row * aligned.row_stride + column;
     *reinterpret_cast<uint4*>(to) = pack(vector);
@@ -78,16 +79,6 @@ __global__ __launch_bounds__(kThreads) void add_product(Matrix product, Matrix m
   });
 }
 
-void stage_input(const Matrix& source, const Matrix& aligned, gpu::Stream stream) {
-  const Launch launch(source.rows, ceil_div(aligned.columns * size_of(source.dtype), kVectorBytes));
-  if (source.dtype == DType::kFloat32) {
-    copy_to_aligned<uint32_t><<<launch.grid, launch.block, 0, stream>>>(source, aligned);
-  } else {
-    copy_to_aligned<uint16_t><<<launch.grid, launch.block, 0, stream>>>(source, aligned);
-  }
-  GPU_CHECK(GPU(GetLastError)());
-}
-
 void unstage_product(const Matrix& product, const Matrix& main_grad, bool overwrite,
                      gpu::Stream stream) {
   const Launch launch(main_grad.rows, ceil_div(main_grad.columns, kAddsPerThread));
@@ -108,7 +99,9 @@ struct Staged {
     input = !fits(problem.input) && !fits(problem.input.transposed());
     grad_output = !fits(problem.grad_output) && !fits(problem.grad_output.transposed());
     // To add into 16 bits, some of cuBLASLt's kernels round the product first, and then the sum.
-    const bool rounds_twice = problem.main_grad.dtype != DType::kFloat32 && !problem.overwrite;
+    const bool rounds_twice = problem.main_grad.dtype != DType::kFloat32 &&
+                              (!problem.overwrite || WholeGrains::takes_two_calls(problem) ||
+                               (is_ragged(problem.tokens()) && (input || grad_output)));
     main_grad = rounds_twice || !fits(problem.main_grad);
   }
 };
@@ -148,6 +141,17 @@ struct Panel {
 };
 
 }  // namespace
+
+void copy_and_pad(const Matrix& source, const Matrix& aligned, gpu::Stream stream) {
+  const Launch launch(aligned.rows,
+                      ceil_div(aligned.columns * size_of(source.dtype), kVectorBytes));
+  if (source.dtype == DType::kFloat32) {
+    copy_to_aligned<uint32_t><<<launch.grid, launch.block, 0, stream>>>(source, aligned);
+  } else {
+    copy_to_aligned<uint16_t><<<launch.grid, launch.block, 0, stream>>>(source, aligned);
+  }
+  GPU_CHECK(GPU(GetLastError)());
+}
 
 bool needs_staging(const WgradProblem& problem) {
   const Staged staged(problem);
@@ -197,10 +201,10 @@ bool run_staged(const WgradProblem& problem,
   for (size_t i = 0; i < panels.size(); ++i) {
     const auto& [source, aligned] = panels[i];
     if (staged.input && i % panels_per_input == 0) {
-      stage_input(source.input, aligned.input, context.stream);
+      copy_and_pad(source.input, aligned.input, context.stream);
     }
     if (staged.grad_output && (i == 0 || panels_per_input > 1)) {
-      stage_input(source.grad_output, aligned.grad_output, context.stream);
+      copy_and_pad(source.grad_output, aligned.grad_output, context.stream);
     }
     if (!run(aligned)) {
       if (i == 0) return false;

@@ -11,10 +11,13 @@ namespace fused_wgrad {
 // The most that each of the three scratch matrices holds, unless 8 columns of an input are more.
 constexpr int64_t kMostStagingBytes = int64_t{256} << 20;
 
+// `aligned` has room for whole vectors in each row. What it has beyond `source` becomes zero.
+void copy_and_pad(const Matrix& source, const Matrix& aligned, gpu::Stream stream);
+
 bool needs_staging(const WgradProblem& problem);
 
 // Asks `supports` about every panel before it passes the first to `run`, so that a false result
-// leaves main_grad as it was. Tokens are never split: each element is still rounded only once.
+// leaves main_grad as it was. Each element of a 16-bit main_grad is rounded only once.
 [[nodiscard]] bool run_staged(const WgradProblem& problem,
                               const std::function<bool(const WgradProblem&)>& supports,
                               const std::function<bool(const WgradProblem&)>& run,

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <vector>
 
+#include "whole_grains.h"
+
 namespace fused_wgrad {
 namespace {
 
@@ -60,8 +62,9 @@ ProblemKey make_key(const WgradProblem& problem, int device, int64_t tokens, boo
                  problem.overwrite,
                  problem.sm_margin,
                  problem.allow_tf32,
-                 problem.deterministic};
-  auto next = key.begin() + 8;
+                 problem.deterministic,
+                 is_ragged(problem.tokens())};  // which costs the library a pass
+  auto next = key.begin() + 9;
   for (const Matrix& matrix : {problem.input, problem.grad_output, problem.main_grad}) {
     // A transposed operand's stride follows the token count; only its alignment matters to a race.
     const int64_t stride = matrix.is_row_major() ? matrix.row_stride : matrix.column_stride;

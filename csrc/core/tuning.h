@@ -10,7 +10,7 @@
 namespace fused_wgrad {
 
 // All that the choice of a kernel depends on.
-using ProblemKey = std::array<int64_t, 20>;
+using ProblemKey = std::array<int64_t, 21>;
 ProblemKey exact_key(const WgradProblem& problem, int device);
 // The same for every token count up to the next power of two, so that one timing serves them all.
 ProblemKey tuning_key(const WgradProblem& problem, int device);
