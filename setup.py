@@ -27,12 +27,12 @@ def has_gpu_torch() -> bool:
 def import_from_package(name: str) -> ModuleType:
     """One module, without running the package's `__init__`."""
     package = sys.modules.setdefault("fused_wgrad_setup", ModuleType("fused_wgrad_setup"))
-    package.__path__ = [str(ROOT / "fused_wgrad")]
+    package.__path__ = [str(ROOT / "fused_wgrad" / "_build")]
     return importlib.import_module(f"fused_wgrad_setup.{name}")
 
 
 def compile_extension() -> Path:
-    build = import_from_package("_build")
+    build = import_from_package("_compile")
     try:
         return build.build(import_from_package("_toolchain").target_architectures())
     except build.BuildError as error:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from torch.utils.hipify.hipify_python import hipify
 
-from fused_wgrad import _build, _rocm
+from fused_wgrad._build import _compile, _rocm
 from scripts.build_plain import EXAMPLE, command, compile_each, link
 
 ARCHITECTURES = ["gfx90a", "gfx942", "gfx1100"]
@@ -29,8 +29,8 @@ LINK_FLAGS = ["-Wl,--no-undefined", "-Wl,--allow-shlib-undefined"]
 
 def hipified(sources: list[Path], folder: Path) -> list[Path]:
     """Copies csrc/ to `folder`, and converts it as `CUDAExtension` does."""
-    shutil.copytree(_build.CSRC, folder)
-    copies = [str(folder / source.relative_to(_build.CSRC)) for source in sources]
+    shutil.copytree(_compile.CSRC, folder)
+    copies = [str(folder / source.relative_to(_compile.CSRC)) for source in sources]
     with contextlib.redirect_stdout(io.StringIO()):
         results = hipify(
             project_directory=str(folder),
@@ -45,13 +45,13 @@ def hipified(sources: list[Path], folder: Path) -> list[Path]:
 
 def check(toolchain: _rocm.Rocm, sources: list[Path], work: Path, *, with_example: bool) -> None:
     work.mkdir()
-    bindings = list(filter(_build.includes_torch, sources))
+    bindings = list(filter(_compile.includes_torch, sources))
     core = [source for source in sources if source not in bindings]
     # Optimizing the bindings would double the time.
     commands = [[*command(toolchain, ARCHITECTURES, source), "-O0"] for source in bindings]
     commands += [command(toolchain, ARCHITECTURES, source) for source in core]
     if with_example:
-        commands.append([*command(toolchain, ARCHITECTURES, EXAMPLE), f"-I{_build.CSRC}"])
+        commands.append([*command(toolchain, ARCHITECTURES, EXAMPLE), f"-I{_compile.CSRC}"])
     compiled = compile_each([[*each, *STRICT] for each in commands], work)
     bound, objects = compiled[: len(bindings)], compiled[len(bindings) :]
 
@@ -74,7 +74,7 @@ def main(root: Path) -> None:
     version = re.search(r"HIP_VERSION_MAJOR=(\d+)", (root / "share/hip/version").read_text())
     assert version is not None
     toolchain = _rocm.find(version[1])
-    sources = _build.sources(toolchain.has_sm90(ARCHITECTURES))
+    sources = _compile.sources(toolchain.has_sm90(ARCHITECTURES))
     with tempfile.TemporaryDirectory() as name:
         work = Path(name).resolve()
         check(toolchain, sources, work / "as_is", with_example=True)

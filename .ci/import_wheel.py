@@ -1,8 +1,8 @@
 """Loads the binary in an installed wheel, which must serve all of TORCH_CUDA_ARCH_LIST."""
 
-from fused_wgrad import _build, _extension, _toolchain
+from fused_wgrad._build import _compile, _extension, _toolchain
 
-binary = _build.find_binary(_toolchain.target_architectures())
-assert binary is not None and binary.parent == _build.PREBUILT, f"the wheel's binary is {binary}"
+binary = _compile.find_binary(_toolchain.target_architectures())
+assert binary is not None and binary.parent == _compile.PREBUILT, f"the wheel's binary is {binary}"
 assert _extension.load().plan_count() == 0
 print(f"imported {binary.name}")

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fused_wgrad as fw
-from fused_wgrad import _casts, _gradients
+from fused_wgrad._grads import _gradients
+from fused_wgrad._layers import _casts
 
 from . import timing
 from .table import Table

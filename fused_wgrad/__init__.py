@@ -1,20 +1,21 @@
 """A Linear backward that accumulates weight gradients in fp32, in place, and measures them."""
 
 from . import (
-    _ops,  # noqa: F401  (registers the operators)
+    _old_names,  # noqa: F401
     compat,
     tensor_parallel,
 )
-from ._clip import clip_grad_norm_
-from ._convert import convert
-from ._gradients import attach_main_grads
-from ._grouped import grouped_wgrad_accumulate
-from ._grouped_linear import GroupedLinear
-from ._linear import Linear, linear
-from ._norm import Norms, l2_norm, segment_l2_norm
-from ._optim import MixedPrecisionOptimizer
-from ._tracking import track_norm
-from ._wgrad import wgrad_accumulate
+from ._convert._switch import convert
+from ._grads._clip import clip_grad_norm_
+from ._grads._gradients import attach_main_grads
+from ._grads._tracking import track_norm
+from ._kernels import _ops  # noqa: F401  (registers the operators)
+from ._kernels._grouped import grouped_wgrad_accumulate
+from ._kernels._norm import Norms, l2_norm, segment_l2_norm
+from ._kernels._wgrad import wgrad_accumulate
+from ._layers._grouped_linear import GroupedLinear
+from ._layers._linear import Linear, linear
+from ._optim._mixed_precision import MixedPrecisionOptimizer
 
 __version__ = "0.1.0"
 

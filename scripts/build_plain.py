@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fused_wgrad import _build
-from fused_wgrad._host import host_compiler
-from fused_wgrad._toolchain import Toolchain, find_toolchain, target_architectures
+from fused_wgrad._build import _compile
+from fused_wgrad._build._host import host_compiler
+from fused_wgrad._build._toolchain import Toolchain, find_toolchain, target_architectures
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "plain.cpp"
 
@@ -31,7 +31,7 @@ def compile_each(commands: Sequence[Sequence[str]], work: Path) -> list[Path]:
 
 
 def command(toolchain: Toolchain, architectures: Sequence[str], source: Path) -> list[str]:
-    return [*toolchain.command(source, architectures), *_build.flags(source), "-c", str(source)]
+    return [*toolchain.command(source, architectures), *_compile.flags(source), "-c", str(source)]
 
 
 def link(objects: Sequence[Path], libraries: Sequence[Path], output: Path, *flags: str) -> None:
@@ -43,10 +43,10 @@ def link(objects: Sequence[Path], libraries: Sequence[Path], output: Path, *flag
 
 def main(output: Path) -> None:
     toolchain, architectures = find_toolchain(), target_architectures()
-    sources = _build.sources(toolchain.has_sm90(architectures))
-    core = [source for source in sources if not _build.includes_torch(source)]
+    sources = _compile.sources(toolchain.has_sm90(architectures))
+    core = [source for source in sources if not _compile.includes_torch(source)]
     commands = [
-        [*command(toolchain, architectures, s), f"-I{_build.CSRC}"] for s in [*core, EXAMPLE]
+        [*command(toolchain, architectures, s), f"-I{_compile.CSRC}"] for s in [*core, EXAMPLE]
     ]
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as work:

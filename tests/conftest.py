@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fused_wgrad import _extension
+from fused_wgrad._build import _extension
 
 from helpers import IS_HOPPER
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fused_wgrad as fw
-from fused_wgrad import _extension
+from fused_wgrad._build import _extension
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 

@@ -1,7 +1,7 @@
 // Which kernel runs a weight gradient.
 #include <utility>
 
-#include "blaslt.h"
+#include "blaslt/blaslt.h"
 #include "staging.h"
 #include "wgrad.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "blaslt/whole_grains.h"
 #include "numeric.cuh"
-#include "whole_grains.h"
 
 namespace fused_wgrad {
 namespace {

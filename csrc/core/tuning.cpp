@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "whole_grains.h"
+#include "blaslt/whole_grains.h"
 
 namespace fused_wgrad {
 namespace {

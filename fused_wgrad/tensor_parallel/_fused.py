@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backward import parameter_gradients
-from .._reference import as_rows
+from .._grads._backward import parameter_gradients
+from .._kernels._reference import as_rows
 from . import _algorithms, _ordinary
 from ._algorithms import matmul
 from ._plan import Plan

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _sharding
-from .._autocast import autocast_operands
-from .._destination import is_plain
-from .._linear import can_fuse, linear
+from .._grads import _sharding
+from .._grads._destination import is_plain
+from .._layers._autocast import autocast_operands
+from .._layers._linear import can_fuse, linear
 from . import _fused, _ordinary
 from ._plan import make_plan
 

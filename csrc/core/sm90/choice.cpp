@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "../blaslt.h"
+#include "../blaslt/blaslt.h"
 #include "../lru_cache.h"
 #include "../tuning.h"
 #include "sm90.h"

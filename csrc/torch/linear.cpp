@@ -1,0 +1,214 @@
+// The fused layer's autograd Function for GPU tensors. In a small layer, Python's takes longer than
+// the GEMMs do. This one accumulates by itself only where the destination is plain, and leaves
+// every other case to Python (_native.py).
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "bindings.h"
+
+namespace fused_wgrad {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+// The Function's differentiable arguments, in order.
+enum Edge { kInput, kWeight, kBias };
+
+// One backward call. Both operands have a row for each token.
+struct Layer {
+  Tensor input, grad_output, weight;
+  MaybeTensor bias;  // if it is trained
+  bool transposed;   // the weight is (in, out)
+
+  const Tensor& left() const { return transposed ? input : grad_output; }
+  const Tensor& right() const { return transposed ? grad_output : input; }
+
+  Outcome multiply(const Tensor& target, const MaybeTensor& bias_target, bool overwrite) const {
+    return wgrad_if_usual(right(), left(), target, bias_target, std::nullopt, overwrite,
+                          Backend::kAuto, 0);
+  }
+
+  Tensor bias_gradient() const {
+    return grad_output.sum(0, false, c10::promoteTypes(grad_output.scalar_type(), at::kFloat));
+  }
+};
+
+// For the weight and the bias.
+using Pair = std::pair<MaybeTensor, MaybeTensor>;
+
+py::object from_python(const char* name) {
+  static py::handle module;  // guarded by the GIL, and never released
+  if (!module) module = py::module_::import("fused_wgrad._layers._native").release();
+  return module.attr(name);
+}
+
+struct Destination {
+  Tensor buffer;
+  bool is_new_grad;
+};
+
+// Where the parameter's gradient goes, if nothing but that buffer waits for it.
+std::optional<Destination> plain_destination(const Tensor& parameter, const MaybeTensor& main_grad,
+                                             Node& accumulator) {
+  if (!parameter.is_cuda() || !parameter.is_leaf() || !parameter.requires_grad() ||
+      !accumulator.pre_hooks().empty() || !accumulator.tensor_pre_hooks().empty() ||
+      accumulator.stream() != at::accelerator::getCurrentStream(parameter.get_device())) {
+    return std::nullopt;
+  }
+  const Tensor& buffer = main_grad ? *main_grad : parameter.grad();
+  if (!buffer.defined()) {
+    const auto dtype = parameter.grad_dtype().value_or(parameter.scalar_type());
+    return Destination{at::empty_like(parameter, dtype), true};
+  }
+  const bool fits = !buffer.requires_grad() && is_ordinary(buffer) &&
+                    buffer.device() == parameter.device() && buffer.sizes() == parameter.sizes();
+  return fits ? std::optional(Destination{buffer, false}) : std::nullopt;
+}
+
+std::optional<Pair> routine_main_grads(const Layer& layer) {
+  const bool wants_every_gradient = torch::autograd::get_current_graph_task_exec_info()->empty();
+  // Otherwise each caller runs its own nodes, and they need Python's lock.
+  const bool on_device_thread = c10::AutogradState::get_tls_state().get_multithreading_enabled();
+  if (at::GradMode::is_enabled() || !wants_every_gradient || !on_device_thread) return std::nullopt;
+  const py::gil_scoped_acquire locked;
+  return from_python("routine_main_grads")(layer.weight, layer.bias).cast<std::optional<Pair>>();
+}
+
+// Returns false, with nothing written, for any but the routine case.
+bool accumulate_if_routine(const Layer& layer, const Node& node) {
+  const std::optional<Pair> main_grads = routine_main_grads(layer);
+  if (!main_grads) return false;
+  const auto weight =
+      plain_destination(layer.weight, main_grads->first, *node.next_edge(kWeight).function);
+  const auto bias = layer.bias ? plain_destination(*layer.bias, main_grads->second,
+                                                   *node.next_edge(kBias).function)
+                               : std::nullopt;
+  if (!weight || (layer.bias && !bias)) return false;
+
+  // The GEMM sums its left operand.
+  const bool offers_bias = bias && !layer.transposed && bias->is_new_grad == weight->is_new_grad &&
+                           bias->buffer.scalar_type() == at::kFloat;
+  const Outcome outcome = layer.multiply(
+      weight->buffer, offers_bias ? MaybeTensor(bias->buffer) : std::nullopt, weight->is_new_grad);
+  if (outcome == Outcome::kUnsupported) return false;
+  if (weight->is_new_grad) layer.weight.mutable_grad() = weight->buffer;
+  if (!bias) return true;
+  const bool has_bias = offers_bias && outcome == Outcome::kWithExtras;
+  if (bias->is_new_grad) {
+    layer.bias->mutable_grad() =
+        has_bias ? bias->buffer : layer.bias_gradient().to(bias->buffer.scalar_type());
+  } else if (!has_bias) {
+    bias->buffer.add_(layer.bias_gradient());
+  }
+  return true;
+}
+
+Pair decided_in_python(const Layer& layer) {
+  const py::gil_scoped_acquire locked;
+  return from_python("gradients_of_running_node")(layer.input, layer.grad_output, layer.weight,
+                                                  layer.bias, layer.transposed)
+      .cast<Pair>();
+}
+
+// Compiled autograd runs backward without the graph, so nothing can be written in place.
+Pair ordinary_gradients(const Layer& layer) {
+  Tensor product = at::empty_like(layer.weight);
+  if (at::GradMode::is_enabled() ||  // double backward needs the product's graph
+      layer.multiply(product, std::nullopt, true) == Outcome::kUnsupported) {
+    const py::gil_scoped_acquire locked;
+    product = from_python("product_like")(layer.right(), layer.left(), layer.weight).cast<Tensor>();
+  }
+  return {product, layer.bias ? MaybeTensor(layer.bias_gradient()) : std::nullopt};
+}
+
+// The weight as the forward GEMM reads it. A bare tensor would get an edge in the graph.
+struct Operand {
+  Tensor tensor;
+  bool transposed;
+};
+
+}  // namespace
+
+struct FusedLinear : torch::autograd::Function<FusedLinear> {
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
+                        const MaybeTensor& bias, const Operand& operand) {
+    context->save_for_backward({input, input.requires_grad() ? operand.tensor : Tensor()});
+    context->saved_data["weight"] = weight;
+    context->saved_data["bias"] = bias && bias->requires_grad() ? bias : std::nullopt;
+    context->saved_data["transposed"] = operand.transposed;
+    context->set_materialize_grads(false);
+    // Keeps the result from counting as a view, which could not be changed in place.
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    return at::linear(input, operand.transposed ? operand.tensor.t() : operand.tensor,
+                      bias ? MaybeTensor(bias->detach()) : std::nullopt);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    variable_list gradients(4);
+    if (!grad_outputs[0].defined()) return gradients;
+    const variable_list saved = context->get_saved_variables();
+    const auto rows = [](const Tensor& tensor) {
+      return tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
+    };
+    const Layer layer{rows(saved[0]), rows(grad_outputs[0]),
+                      context->saved_data["weight"].toTensor(),
+                      context->saved_data["bias"].toOptional<Tensor>(),
+                      context->saved_data["transposed"].toBool()};
+
+    if (saved[1].defined() && context->needs_input_grad(kInput)) {
+      // Double backward must reach the weight.
+      const Tensor operand =
+          at::GradMode::is_enabled() ? layer.weight.to(saved[1].scalar_type()) : saved[1];
+      gradients[kInput] =
+          layer.grad_output.mm(layer.transposed ? operand.t() : operand).view(saved[0].sizes());
+    }
+
+    const auto running = torch::autograd::get_current_node();
+    const auto* node = dynamic_cast<torch::autograd::CppNode<FusedLinear>*>(running.get());
+    const bool has_graph = node != nullptr && &node->ctx_ == context;
+    if (!has_graph || !accumulate_if_routine(layer, *node)) {
+      const auto [weight, bias] = has_graph ? decided_in_python(layer) : ordinary_gradients(layer);
+      gradients[kWeight] = weight.value_or(Tensor());
+      gradients[kBias] = bias.value_or(Tensor());
+    }
+    // swap_tensors refuses a parameter that a spent graph still holds.
+    if (has_graph && !torch::autograd::get_current_graph_task_keep_graph()) {
+      context->saved_data.clear();
+    }
+    return gradients;
+  }
+};
+
+namespace {
+
+// `cast_weight` is the weight's 16-bit cast, if the caller has kept one.
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+              const MaybeTensor& cast_weight, bool transposed) {
+  const py::gil_scoped_release unlocked;
+  const c10::DeviceType device = weight.device().type();
+  const auto cast = [&](const Tensor& tensor) {
+    if (!at::autocast::is_autocast_enabled(device)) return tensor;
+    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+  };
+  const Operand operand{cast_weight ? *cast_weight : cast(weight).detach(), transposed};
+  return FusedLinear::apply(cast(input), weight, bias, operand);
+}
+
+// The stream on which autograd runs the parameter's accumulator.
+std::optional<c10::Stream> accumulator_stream(const Tensor& parameter) {
+  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
+  return accumulator ? accumulator->stream() : std::nullopt;
+}
+
+}  // namespace
+
+void bind_linear(py::module_& module) {
+  module.def("linear", torch::wrap_pybind_function(linear));
+  module.def("accumulator_stream", torch::wrap_pybind_function(accumulator_stream));
+}
+
+}  // namespace fused_wgrad

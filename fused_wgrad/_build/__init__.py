@@ -1,0 +1,1 @@
+"""Toolchains, the cache of binaries, and loading one."""

@@ -1,0 +1,1 @@
+"""Where a gradient goes, and its norm."""

@@ -1,0 +1,304 @@
+"""A parameter's gradient, which may be in `main_grad`, in `.grad`, or partly in each."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._build import _extension
+from .._kernels import _checks
+from . import _ddp, _ledger, _writes
+
+# Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
+_ALIGNMENT = 64
+
+
+class Averager(Protocol):
+    """Averages gradients over data-parallel ranks."""
+
+    is_current: bool
+
+    def average(self) -> object: ...
+
+
+class Watch:
+    """What is known of a parameter with a `main_grad`, kept as a hook on it.
+
+    An attribute would be pickled with the parameter, and then claim a hook that is gone.
+    """
+
+    def __init__(self) -> None:
+        self.folds = False
+        self.written = False  # by autograd, since it was last cleared
+        self.stale = False  # cleared lazily: it counts as zero, whatever it holds
+        self.replayed = False  # a CUDA graph writes to it, unseen
+        self.averager: Averager | None = None
+        self._left_in_grad: weakref.ref[Tensor] | None = None
+
+    def __call__(self, parameter: Tensor) -> None:
+        """Runs after autograd has updated `.grad`."""
+        if parameter.grad is None or main_grad_of(parameter) is None:
+            return
+        _ddp.refuse_main_grad(parameter)
+        if self.folds and not torch.is_grad_enabled():  # enabled under create_graph
+            fold(parameter)
+        else:
+            self._left_in_grad = weakref.ref(parameter.grad)
+
+    def note_write(self, main_grad: Tensor) -> None:
+        if _writes.is_captured(main_grad):
+            if self.stale:
+                raise RuntimeError(
+                    "a backward pass cannot be captured after zero_grad(lazy=True), since every "
+                    "replay would overwrite main_grad. Call zero_grad() before capturing."
+                )
+            self.replayed = True
+        self.written, self.stale = True, False
+        if self.averager is not None:
+            self.averager.is_current = False
+
+    def has_noted(self, main_grad: Tensor) -> bool:
+        """Whether `note_write` would change nothing."""
+        return (
+            self.written
+            and not self.stale
+            and (self.averager is None or not self.averager.is_current)
+            and (self.replayed or not _writes.is_captured(main_grad))
+        )
+
+    def grad_is_partial(self, parameter: Tensor) -> bool:
+        """False if the user has put the gradient into `.grad`, for an optimizer to read."""
+        if parameter.grad is None:
+            return True
+        from_autograd = self._left_in_grad is not None and self._left_in_grad() is parameter.grad
+        return from_autograd and not _grad_is_main_grad(parameter)
+
+
+def main_grad_of(parameter: Tensor) -> Tensor | None:
+    return getattr(parameter, "main_grad", None)
+
+
+def _is_attached(main_grad: Tensor | None) -> bool:
+    """Whether `attach_main_grads` made it. This mark survives pickling, and the hook does not."""
+    return hasattr(main_grad, "_fused_wgrad_attached")
+
+
+def find_watch(parameter: Tensor) -> Watch | None:
+    if torch.compiler.is_dynamo_compiling():  # it sees no hooks on any tensor
+        return torch.compiler.disable(_find_watch)(parameter)
+    return _find_watch(parameter)
+
+
+def _find_watch(parameter: Tensor) -> Watch | None:
+    for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+        if type(hook) is Watch:
+            return hook
+    return None
+
+
+def watch(parameter: Tensor) -> Watch:
+    found = find_watch(parameter)
+    if found is None:
+        found = Watch()
+        found.folds = _is_attached(main_grad_of(parameter))
+        parameter.register_post_accumulate_grad_hook(found)
+        _guard_torch()
+    return found
+
+
+@functools.cache
+def _guard_torch() -> None:
+    """Torch's optimizers, `Module.zero_grad` and clipping know only `.grad`.
+
+    Unaided, each would silently leave a `main_grad` alone. Only the first has a hook.
+    """
+    register_optimizer_step_pre_hook(_refuse_bare_optimizer)
+    stock_zero_grad = nn.Module.zero_grad
+    # clip_grad_norm_ looks this up on each call, however it was itself imported.
+    stock_clip = nn.utils.clip_grad._clip_grads_with_norm_
+
+    @functools.wraps(stock_zero_grad)
+    def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
+        stock_zero_grad(self, set_to_none)
+        clear([p for p in self.parameters() if main_grad_of(p) is not None], set_to_none)
+
+    @functools.wraps(stock_clip)
+    def clip(parameters: Any, max_norm: float, *arguments: Any, **keywords: Any) -> None:
+        parameters = _checks.as_list(parameters)
+        # An infinite max_norm is how trainers log the norm.
+        if any(map(_is_hidden, parameters)) and max_norm != math.inf:
+            raise RuntimeError(
+                "torch.nn.utils.clip_grad_norm_ reads .grad, but gradients are in main_grad, so "
+                "they would not be clipped. Use fused_wgrad.clip_grad_norm_, or max_norm of "
+                "MixedPrecisionOptimizer (with max_grad_norm=0 in the Hugging Face Trainer)."
+            )
+        stock_clip(parameters, max_norm, *arguments, **keywords)
+
+    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
+    nn.utils.clip_grad._clip_grads_with_norm_ = clip
+    nn.utils.clip_grads_with_norm_ = clip  # the same function's public name
+
+
+def _is_hidden(parameter: Tensor) -> bool:
+    """Whether code that reads `.grad` would miss some of the gradient."""
+    if main_grad_of(parameter) is None or not parameter.requires_grad:
+        return False
+    found = find_watch(parameter)
+    return found is not None and found.grad_is_partial(parameter)
+
+
+def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -> None:
+    """Zeroes each `main_grad` that we attached, or with `lazy` has the next write replace it."""
+    to_zero = []
+    for parameter in parameters:
+        main_grad, found = main_grad_of(parameter), find_watch(parameter)
+        if found is None and parameter.requires_grad and _is_attached(main_grad):
+            found = watch(parameter)
+        if main_grad is None or found is None or not found.folds:
+            continue
+        _ledger.before_write(parameter)
+        found.written = found.written and not set_to_none
+        found.stale = lazy and not found.replayed and not _writes.is_captured(main_grad)
+        if found.averager is not None:
+            found.averager.is_current = False
+        if not found.stale:
+            to_zero.append(main_grad)
+    if to_zero:
+        torch._foreach_zero_(to_zero)
+
+
+def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if getattr(optimizer, "reads_main_grad", False):
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if _is_hidden(parameter):
+                raise RuntimeError(
+                    f"{type(optimizer).__name__} reads .grad, but the gradient of a parameter of "
+                    f"shape {tuple(parameter.shape)} is in main_grad, so it would not be trained. "
+                    "Wrap the optimizer in fused_wgrad.MixedPrecisionOptimizer. (An optimizer that "
+                    "does read main_grad says so with the attribute `reads_main_grad = True`.)"
+                )
+
+
+def _grad_is_main_grad(parameter: Tensor) -> bool:
+    grad, main_grad = parameter.grad, main_grad_of(parameter)
+    if grad is None or main_grad is None or grad.is_sparse or _extension.is_traced(grad):
+        return grad is main_grad
+    return grad.data_ptr() == main_grad.data_ptr()
+
+
+def fold(parameter: Tensor) -> None:
+    """Moves `.grad`, which exists, into `main_grad`, which does too."""
+    main_grad, grad = main_grad_of(parameter), parameter.grad
+    assert main_grad is not None and grad is not None
+    if main_grad.device != grad.device:
+        raise RuntimeError(
+            f"a parameter of shape {tuple(parameter.shape)} is on {grad.device}, but its main_grad "
+            f"is on {main_grad.device}. Move the model first, and attach main_grads after."
+        )
+    _ledger.before_write(parameter)
+    found = find_watch(parameter)
+    stale = found is not None and found.stale
+    if found is not None:
+        found.note_write(main_grad)
+    if _grad_is_main_grad(parameter):
+        return
+    with torch.no_grad():
+        if not stale:
+            main_grad.add_(grad)
+        elif grad.is_sparse:
+            main_grad.zero_().add_(grad)
+        else:
+            main_grad.copy_(grad)
+    parameter.grad = None
+
+
+def settle(parameter: Tensor) -> Watch | None:
+    """Makes `main_grad`, which exists, hold all of this rank's gradient and nothing else."""
+    _ddp.refuse_main_grad(parameter)
+    if parameter.grad is not None:
+        fold(parameter)
+    found = find_watch(parameter)
+    if found is not None and found.stale:
+        parameter.main_grad.zero_()  # type: ignore[attr-defined]
+        found.stale = False
+    return found
+
+
+def whole_gradient(parameter: Tensor) -> Tensor | None:
+    """The one tensor that holds all of the gradient, after folding and averaging if need be."""
+    main_grad = getattr(parameter, "main_grad", None)
+    if main_grad is None:
+        return parameter.grad
+    found = settle(parameter)
+    if found is not None and found.averager is not None and not found.averager.is_current:
+        found.averager.average()
+    return main_grad
+
+
+def padded_size(tensor: Tensor) -> int:
+    """Its share of a flat buffer."""
+    return math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT
+
+
+def unique(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """In order, with a tied parameter once."""
+    return list({id(parameter): parameter for parameter in _checks.as_list(parameters)}.values())
+
+
+def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
+    """Gives each trainable parameter an fp32 `main_grad`, a view of the flat buffer returned.
+
+    From then on all of a parameter's gradient is accumulated there, and `.grad` stays None. A
+    gradient that it has already is carried over. The padding between views is zero, so the buffer
+    can be zeroed, reduced or measured as one tensor.
+    """
+    given = unique(parameters)
+    _checks.check_floating("parameters", [p for p in given if getattr(p, "requires_grad", True)])
+    trainable = [parameter for parameter in given if parameter.requires_grad]
+    for parameter in trainable:
+        _check_attachable(parameter, trainable[0].device)
+    _ddp.notice_existing_wrappers()
+    sizes = list(map(padded_size, trainable))
+    device = (trainable or given)[0].device if given else None
+    flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+
+    start = 0
+    for parameter, size in zip(trainable, sizes, strict=True):
+        # Fused optimizers need a gradient laid out like its parameter: channels-last, say.
+        strides = torch.empty_like(parameter, device="meta").stride()
+        view = flat.as_strided(parameter.shape, strides, start)
+        start += size
+        found = watch(parameter)
+        old = None if found.stale else main_grad_of(parameter)
+        for existing in (old, None if _grad_is_main_grad(parameter) else parameter.grad):
+            if existing is not None:
+                view.add_(existing.detach().to(view.device))
+        found.written = found.written or parameter.grad is not None
+        found.folds, found.stale = True, False
+        parameter.grad = None
+        vars(view)["_fused_wgrad_attached"] = True
+        parameter.main_grad = view  # type: ignore[attr-defined]
+    return flat
+
+
+def _check_attachable(parameter: Tensor, device: torch.device) -> None:
+    described = f"a parameter of shape {tuple(parameter.shape)}"
+    if type(parameter) not in _extension.PLAIN_TYPES or parameter.is_complex():
+        raise TypeError(
+            f"{described} is a {type(parameter).__name__} of {parameter.dtype}: a main_grad needs "
+            "an ordinary real tensor"
+        )
+    if not parameter.is_leaf:
+        raise ValueError(f"{described} is computed from other tensors: a main_grad needs a leaf")
+    if parameter.device != device:
+        raise ValueError(
+            f"{described} is on {parameter.device} and another on {device}: one buffer serves one "
+            "device, so attach each device's parameters separately"
+        )

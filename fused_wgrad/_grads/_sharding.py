@@ -1,0 +1,123 @@
+"""Norms of gradients that are spread over ranks."""
+
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._kernels import _norm, _reference
+from .._kernels._reference import InvScale
+
+Groups = tuple["dist.ProcessGroup", ...]
+
+
+class SplitLayer(Protocol):
+    def _shards(self) -> Iterator[tuple[Tensor, "dist.ProcessGroup"]]:
+        """Each parameter that is one rank's part of a larger one, and the group with the rest."""
+
+
+# The live tensor-parallel layers. They are asked each time, since a mark on a parameter would be
+# lost to deepcopy, to_empty, load_state_dict(assign=True) and plain assignment.
+split_layers: weakref.WeakSet[SplitLayer] = weakref.WeakSet()
+
+
+def tensor_parallel_groups() -> dict[int, "dist.ProcessGroup"]:
+    """By the id of each parameter that is split over several ranks."""
+    return {
+        id(parameter): group
+        for layer in list(split_layers)
+        for parameter, group in layer._shards()
+        if group.size() > 1
+    }
+
+
+def check_shard_group(
+    parameters: Sequence[Tensor], shard_group: "dist.ProcessGroup | None"
+) -> None:
+    """Refuses a `shard_group` that would sum tensor-parallel shards a second time."""
+    if shard_group is None or not split_layers:
+        return
+    split = tensor_parallel_groups()
+    ranks = set(dist.get_process_group_ranks(shard_group))
+    for group in {split[id(parameter)] for parameter in parameters if id(parameter) in split}:
+        shared = ranks.intersection(dist.get_process_group_ranks(group))
+        if len(shared) > 1:
+            raise ValueError(
+                f"shard_group has ranks {sorted(shared)} in common with a tensor-parallel layer's "
+                "group, over which the norm is summed already. Leave shard_group out, or pass only "
+                "the ranks that hold other layers, such as the pipeline's group."
+            )
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    # Importing DTensor is slow, and nothing can be one until somebody has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def any_sharded(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    split = tensor_parallel_groups()
+    return any(map(_is_dtensor, gradients)) or any(id(p) in split for p in parameters)
+
+
+def local(gradient: Tensor) -> Tensor:
+    """This rank's part, to be scaled in place."""
+    return gradient._local_tensor if _is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
+
+
+def _shard_and_groups(
+    parameter: Tensor, gradient: Tensor, split: dict[int, "dist.ProcessGroup"]
+) -> tuple[Tensor, Groups]:
+    """This rank's part of a gradient, and the groups over which the other parts lie."""
+    own = (split[id(parameter)],) if id(parameter) in split else ()
+    if not _is_dtensor(gradient):
+        return gradient, own
+    from torch.distributed.tensor import DTensor, Replicate
+
+    assert isinstance(gradient, DTensor)
+    mesh = gradient.device_mesh
+    placements = [Replicate() if place.is_partial() else place for place in gradient.placements]
+    groups = (
+        mesh.get_group(dim) for dim, place in enumerate(placements) if not place.is_replicate()
+    )
+    return local(gradient.redistribute(mesh, placements)).detach(), (*groups, *own)
+
+
+def whole_norms(
+    parameters: Sequence[Tensor], gradients: Sequence[Tensor], order: float, inv_scale: InvScale
+) -> Tensor:
+    """The norm of each gradient: its shards are summed, and its replicas count once."""
+    shards, split = [], tensor_parallel_groups()
+    indices_by_groups: dict[Groups, list[int]] = defaultdict(list)
+    for index, pair in enumerate(zip(parameters, gradients, strict=True)):
+        shard, groups = _shard_and_groups(*pair, split)
+        shards.append(shard)
+        indices_by_groups[groups].append(index)
+    results = []
+    for groups, indices in indices_by_groups.items():
+        each = _norm.norm_of_each([shards[index] for index in indices], order, inv_scale)
+        if order < 0:  # an empty shard must not be the smallest
+            each = torch.stack(
+                [
+                    n if shards[i].numel() else n + torch.inf
+                    for i, n in zip(indices, each, strict=True)
+                ]
+            )
+        for group in groups:
+            each = _norm.across_ranks(each, order, group)
+        results.append(each)
+    return _reference.in_order(list(indices_by_groups.values()), results, shards[0].device)
+
+
+def device_for(group: "dist.ProcessGroup | None") -> torch.device | None:
+    """Where a rank with no tensors of its own puts its share of a collective."""
+    if group is not None and "nccl" in dist.get_backend(group):
+        return torch.device("cuda", torch.cuda.current_device())
+    return None

@@ -1,0 +1,1 @@
+"""Argument checks, the reference, and the calls into the extension."""

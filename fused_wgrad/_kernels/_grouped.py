@@ -1,0 +1,162 @@
+"""The weight gradients of a mixture of experts, whose tokens are sorted by expert."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .._build import _extension
+from . import _checks, _reference, _wgrad
+
+
+def grouped_wgrad_accumulate(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor | Sequence[Tensor],
+    offs: Tensor | Sequence[int],
+    *,
+    overwrite: bool = False,
+    sq_norm: Tensor | None = None,
+    backend: str = "auto",
+    sm_margin: int = 0,
+) -> None:
+    """`wgrad_accumulate` for each group of consecutive tokens. On Hopper, one GEMM does them all.
+
+    Args:
+        main_grad: `(groups, out_features, in_features)`, or a list of one matrix for each group.
+        offs: each group's end row. Rows past the last are ignored. Offsets on the host are checked.
+            On the GPU they are clamped, and only the Hopper kernel reads them without a wait.
+        sq_norm: fp32, one element for each group.
+    """
+    if _extension.is_traced(input):
+        gradients = [main_grad] if isinstance(main_grad, Tensor) else list(main_grad)
+        stacked, ends = isinstance(main_grad, Tensor), torch.as_tensor(offs)
+        torch.ops.fused_wgrad.grouped_wgrad_accumulate(
+            input, grad_output, gradients, stacked, ends, sq_norm, overwrite, backend, sm_margin
+        )
+        return
+    offs = _checked(input, grad_output, main_grad, offs, sq_norm, backend, sm_margin)
+    if len(offs) == 0:
+        return
+    sums = (
+        sq_norm
+        if sq_norm is None or sq_norm.is_contiguous()
+        else torch.empty_like(offs, dtype=torch.float32, device=input.device)
+    )
+    if not _run_as_one(input, grad_output, main_grad, offs, overwrite, sums, backend, sm_margin):
+        _run_each(input, grad_output, main_grad, offs, overwrite, sums, backend, sm_margin)
+    if sq_norm is not None and sums is not None and sums is not sq_norm:
+        sq_norm.detach().copy_(sums.view(sq_norm.shape))
+
+
+def _checked(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor | Sequence[Tensor],
+    offs: Tensor | Sequence[int],
+    sq_norm: Tensor | None,
+    backend: str,
+    sm_margin: int,
+) -> Tensor:
+    """Checks all arguments, and returns `offs` as a tensor."""
+    shape = _checks.check_operands(input, grad_output, backend, sm_margin)
+    offs = _checks.checked_offsets("offs", offs, input.shape[:-1].numel(), input.device)
+    if isinstance(main_grad, Tensor):
+        outputs, shape_of_each = [("main_grad", main_grad)], (len(offs), *shape)
+    elif isinstance(main_grad, Sequence) and len(main_grad) == len(offs):
+        outputs = [(f"main_grad[{index}]", each) for index, each in enumerate(main_grad)]
+        shape_of_each = shape  # type: ignore[assignment]
+    else:
+        seen = (
+            f"has {len(main_grad)} items"
+            if isinstance(main_grad, Sequence)
+            else f"is {main_grad!r}"
+        )
+        raise ValueError(f"main_grad {seen}: expected a gradient for each of {len(offs)} offs")
+    for name, output in outputs:
+        _checks.check_gradient(name, output, shape_of_each, input)
+    if sq_norm is not None:
+        _checks.check_sq_norm(sq_norm, len(offs), input.device)
+        outputs.append(("sq_norm", sq_norm))
+    _checks.check_writable(
+        outputs, [("input", input), ("grad_output", grad_output), ("offs", offs)]
+    )
+    return offs
+
+
+def _run_as_one(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor | Sequence[Tensor],
+    offs: Tensor,
+    overwrite: bool,
+    sq_norm: Tensor | None,
+    backend: str,
+    sm_margin: int,
+) -> bool:
+    """Returns False, with nothing written, where the Hopper kernel is not to run or cannot."""
+    gradients = [main_grad] if isinstance(main_grad, Tensor) else list(main_grad)
+    first = gradients[0]
+    kernel = _wgrad.choose_kernel(input, grad_output, first, backend)
+    if kernel is None or _extension.BACKENDS[kernel] == "blaslt":
+        return False
+    alike = len({(type(each), each.dtype, each.stride()) for each in gradients}) == 1
+    if alike and _extension.load().grouped_wgrad(
+        input, grad_output, gradients, offs, sq_norm, bool(overwrite), sm_margin
+    ):
+        return True
+    if backend == "sm90":
+        raise _wgrad.refusal(backend, input, grad_output, first)
+    return False
+
+
+def _run_each(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor | Sequence[Tensor],
+    offs: Tensor,
+    overwrite: bool,
+    sq_norm: Tensor | None,
+    backend: str,
+    sm_margin: int,
+) -> None:
+    input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
+    for group, rows in enumerate(group_rows(offs, len(input))):
+        _wgrad.wgrad_accumulate(
+            input[rows],
+            grad_output[rows],
+            main_grad[group],
+            overwrite=overwrite,
+            sq_norm=None if sq_norm is None else sq_norm.view(-1)[group],
+            backend=backend,
+            sm_margin=sm_margin,
+        )
+
+
+def group_rows(offs: Tensor, tokens: int) -> list[slice]:
+    """Reads the offsets, which waits for the GPU if they are there."""
+    if tokens == 0:
+        return [slice(0, 0)] * len(offs)
+    if offs.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "offs is on the GPU, and this call must read it on the host, which graph capture "
+            f"forbids. To do without, it needs {_wgrad.SM90_NEEDS}."
+        )
+    return [slice(*pair) for pair in pairwise([0, *_reference.clamped(offs, tokens).tolist()])]
+
+
+def accumulate(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor,
+    offs: Tensor,
+    overwrite: bool,
+    sq_norm: Tensor | None = None,
+) -> bool:
+    """For a layer's backward. Sets `sq_norm` only if the GEMM can, and returns whether it did."""
+    _checked(input, grad_output, main_grad, offs, sq_norm, "auto", 0)
+    if _run_as_one(input, grad_output, main_grad, offs, overwrite, sq_norm, "auto", 0):
+        return True
+    _run_each(input, grad_output, main_grad, offs, overwrite, None, "auto", 0)
+    return False

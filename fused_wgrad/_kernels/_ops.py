@@ -1,0 +1,132 @@
+"""The kernels as torch operators, which is how `torch.compile` sees them.
+
+Eager calls go straight to the extension: an operator written in Python costs more than a launch.
+"""
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch.library import custom_op
+
+from .._grads import _ledger
+from .._layers import _compiled
+from . import _checks, _grouped, _norm, _wgrad
+
+
+@custom_op("fused_wgrad::wgrad_accumulate", mutates_args=("main_grad", "bias_grad", "sq_norm"))
+def _wgrad_accumulate(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor,
+    bias_grad: Tensor | None,
+    sq_norm: Tensor | None,
+    overwrite: bool,
+    backend: str,
+    sm_margin: int,
+) -> None:
+    _ledger.void_all()  # which parameter this is for is not known here
+    _wgrad.wgrad_accumulate(
+        input,
+        grad_output,
+        main_grad,
+        overwrite=overwrite,
+        bias_grad=bias_grad,
+        sq_norm=sq_norm,
+        backend=backend,
+        sm_margin=sm_margin,
+    )
+
+
+@_wgrad_accumulate.register_fake
+def _(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor,
+    bias_grad: Tensor | None,
+    sq_norm: Tensor | None,
+    overwrite: bool,
+    backend: str,
+    sm_margin: int,
+) -> None:
+    shape = _checks.check_operands(input, grad_output, backend, sm_margin)
+    _checks.check_gradient("main_grad", main_grad, shape, input)
+
+
+@custom_op("fused_wgrad::linear_backward", mutates_args=())
+def _linear_backward(
+    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+) -> None:
+    _compiled.accumulate(input, grad_output, weight, bias, transposed)
+
+
+@_linear_backward.register_fake
+def _(
+    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+) -> None:
+    return None
+
+
+# It writes to main_grad, which the graph does not hold. As an effect it is never dropped or merged.
+_linear_backward.register_effect(EffectType.ORDERED)
+
+
+@custom_op("fused_wgrad::grouped_wgrad_accumulate", mutates_args=("main_grads", "sq_norm"))
+def _grouped_wgrad_accumulate(
+    input: Tensor,
+    grad_output: Tensor,
+    main_grads: list[Tensor],
+    stacked: bool,
+    offs: Tensor,
+    sq_norm: Tensor | None,
+    overwrite: bool,
+    backend: str,
+    sm_margin: int,
+) -> None:
+    _ledger.void_all()
+    _grouped.grouped_wgrad_accumulate(
+        input,
+        grad_output,
+        main_grads[0] if stacked else main_grads,
+        offs,
+        overwrite=overwrite,
+        sq_norm=sq_norm,
+        backend=backend,
+        sm_margin=sm_margin,
+    )
+
+
+def _joined(factor: float, factor_tensor: Tensor | None) -> Tensor | float | None:
+    if factor_tensor is None:
+        return None if factor == 1 else factor
+    return factor_tensor if factor == 1 else factor_tensor * factor
+
+
+@custom_op("fused_wgrad::norms", mutates_args=())
+def _norms(
+    tensors: list[Tensor], order: float, factor: float, factor_tensor: Tensor | None
+) -> Tensor:
+    return _norm.norm_of_each(tensors, order, _joined(factor, factor_tensor))
+
+
+@_norms.register_fake
+def _(tensors: list[Tensor], order: float, factor: float, factor_tensor: Tensor | None) -> Tensor:
+    return tensors[0].new_empty(len(tensors), dtype=torch.float32)
+
+
+@custom_op("fused_wgrad::segment_norms", mutates_args=())
+def _segment_norms(
+    flat: Tensor, offsets: Tensor, factor: float, factor_tensor: Tensor | None
+) -> Tensor:
+    each = _norm.segment_l2_norm(flat, offsets, inv_scale=_joined(factor, factor_tensor)).per_tensor
+    assert each is not None
+    return each
+
+
+@_segment_norms.register_fake
+def _(flat: Tensor, offsets: Tensor, factor: float, factor_tensor: Tensor | None) -> Tensor:
+    return flat.new_empty(offsets.shape[0] - 1, dtype=torch.float32)
+
+
+@custom_op("fused_wgrad::clip_", mutates_args=("tensors",))
+def _clip(tensors: list[Tensor], total: Tensor, max_norm: float) -> None:
+    _norm.clip_(tensors, total, max_norm)

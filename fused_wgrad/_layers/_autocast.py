@@ -1,0 +1,41 @@
+"""Casts a layer's operands as autocast would, but keeps the weight's cast out of autograd."""
+
+import torch
+from torch import Tensor
+
+from .._build import _extension
+from . import _casts
+
+
+def autocast_dtype(weight: Tensor) -> torch.dtype | None:
+    device = "cuda" if weight.is_cuda else weight.device.type
+    # Dynamo cannot trace the question for the two usual devices, and need not.
+    available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
+    if available and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def kept_cast(weight: Tensor) -> Tensor | None:
+    """For `reuse_casts`: an fp32 weight's cast under autocast, made anew only after a change."""
+    dtype = autocast_dtype(weight) if weight.dtype is torch.float32 else None
+    return None if dtype is None else _casts.reused(weight, dtype)
+
+
+def autocast_operands(
+    input: Tensor, weight: Tensor, cast_weight: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The two as autocast would cast them. No gradient flows through the weight's cast."""
+    dtype = autocast_dtype(weight)
+    if dtype is None:
+        return input, weight.detach()
+    if input.dtype is not dtype and input.dtype in _extension.KERNEL_DTYPES:
+        input = input.to(dtype)
+    if weight.dtype is dtype or weight.dtype is torch.float64:
+        return input, weight.detach()
+    if cast_weight is not None:
+        return input, cast_weight
+    # This einsum is the identity, but autocast casts for it through its cache. So a weight that is
+    # used twice is cast and kept once, as in stock PyTorch.
+    operand = torch._VF.einsum("...->...", (weight,)).detach()  # type: ignore[attr-defined]
+    return input, operand if operand.dtype is dtype else operand.to(dtype)

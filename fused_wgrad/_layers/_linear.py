@@ -1,0 +1,215 @@
+"""`F.linear`, with a backward that accumulates the parameters' gradients where they are kept."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._build import _extension
+from .._grads import _destination
+from .._grads._backward import parameter_gradients
+from .._grads._destination import is_plain
+from .._kernels import _reference
+from ._autocast import autocast_dtype, autocast_operands, kept_cast
+
+_FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
+
+
+class Linear(nn.Linear):
+    """An `nn.Linear` that calls `fused_wgrad.linear`."""
+
+    # Set by `convert`.
+    _fuse_compiled = False
+    _reuse_casts = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return affine(input, self.weight, self.bias, False, self._fuse_compiled, self._reuse_casts)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. Backward adds to `weight.main_grad` if there is one, and else to `weight.grad`.
+
+    Where writing in place could be wrong, the gradient goes through autograd as usual.
+    """
+    return affine(input, weight, bias, False, False, False)
+
+
+def affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    fuse_compiled: bool,
+    reuse_casts: bool,
+) -> Tensor:
+    """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
+    if not weight.requires_grad:
+        if reuse_casts and _is_ordinary_call(input, weight):
+            cast = kept_cast(weight)
+            weight = weight if cast is None else cast
+    elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
+        return _fused(input, weight, bias, transposed, reuse_casts)
+    elif fuse_compiled and _is_compiling(input, weight, bias):
+        dtype = autocast_dtype(weight)
+        operand = weight.detach().t() if transposed else weight.detach()
+        if dtype is not None and weight.dtype is not torch.float64:
+            input, operand = input.to(dtype), operand.to(dtype)
+        return _CompiledLinear.apply(input, operand, weight, bias, transposed)
+    return F.linear(input, weight.t() if transposed else weight, bias)
+
+
+def _fused(
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, reuse_casts: bool
+) -> Tensor:
+    cast = kept_cast(weight) if reuse_casts else None
+    packs_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    module = _extension.if_loaded()
+    if (
+        module is not None
+        and weight.is_cuda
+        and not packs_saved_tensors
+        # A mode must see the calls that stock makes.
+        and not torch._C._is_torch_function_mode_enabled()
+        and not torch._C._len_torch_dispatch_stack()
+    ):
+        return module.linear(input, weight, bias, cast, transposed)  # _FusedLinear, in C++
+    input, operand = autocast_operands(input, weight, cast)
+    if transposed:
+        operand = operand.t()
+    saver = _SaveFirst.apply(input, operand, weight) if packs_saved_tensors else None
+    return _apply_fused(input, operand, weight, bias, saver, transposed)
+
+
+def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> bool:
+    return (
+        weight.requires_grad
+        and _is_ordinary_call(input, weight)
+        and weight.is_leaf
+        and weight.dtype in _FUSED_DTYPES
+        and weight.numel() > 0
+        and (
+            bias is None
+            or (
+                is_plain(bias)
+                and bias.shape == (weight.shape[1:] if transposed else weight.shape[:1])
+            )
+        )
+    )
+
+
+def _is_ordinary_call(input: Tensor, weight: Tensor) -> bool:
+    """Eager, recorded for reverse mode alone, and on plain tensors."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and torch.is_grad_enabled()
+        and is_plain(input)
+        and is_plain(weight)
+        and not input.is_nested
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+        and not torch._C._is_tracing()
+    )
+
+
+def _is_compiling(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether torch.compile is tracing a call on parameters, which its backward can find again."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and torch.is_grad_enabled()
+        and not input.is_nested
+        and type(weight) is nn.Parameter
+        and (bias is None or type(bias) is nn.Parameter)
+    )
+
+
+class _SaveFirst(torch.autograd.Function):
+    """Saves `_FusedLinear`'s tensors for it, before the GEMM rather than after.
+
+    Checkpointing stops recomputing at the last tensor saved, which spares a block's last GEMM.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, operand: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
+        ctx.set_materialize_grads(False)
+        return input.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[None, None, None]:
+        return None, None, None
+
+
+class _FusedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        operand: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        saver: Tensor | None,
+        transposed: bool,
+    ) -> Tensor:
+        if saver is None:
+            ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
+        # Checkpointing and offloading hand back saved tensors without their attributes.
+        ctx.layer = weight, bias, transposed, saver is not None
+        ctx.set_materialize_grads(False)
+        # The result may be a view, and a Function's views cannot be changed in place.
+        return F.linear(input, operand, None if bias is None else bias.detach()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_output is None:
+            return None, None, None, None, None, None
+        weight, bias, transposed, has_saver = ctx.layer
+        edges = ctx.next_functions  # one for each argument that is a tensor
+        input, operand = (edges[-1][0] if has_saver else ctx).saved_tensors
+        grad_input = None
+        if operand is not None:
+            if torch.is_grad_enabled():  # double backward must reach the weight
+                operand = (weight.t() if transposed else weight).to(operand.dtype)
+            if not grad_output.is_contiguous():  # both products would copy it
+                grad_output = _reference.as_rows(grad_output)
+                grad_input = grad_output.mm(operand).view(input.shape)
+                input = _reference.as_rows(input)
+            else:
+                grad_input = grad_output.matmul(operand)
+        accumulators = edges[2][0], None if bias is None else edges[3][0]
+        with _destination.exclusive(weight, accumulators[0]):
+            grad_weight, grad_bias = parameter_gradients(
+                input, grad_output, weight, bias, *accumulators, 0, transposed
+            )
+        return grad_input, None, grad_weight, grad_bias, None, None
+
+
+# Function.apply first looks for torch.func's wrappers, which can_fuse has ruled out.
+_apply_fused = super(torch.autograd.Function, _FusedLinear).apply  # type: ignore[misc]
+
+
+class _CompiledLinear(torch.autograd.Function):
+    """What `fuse_compiled` traces. Its backward leaves the parameters to an opaque operator."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        operand: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(input, operand, weight, bias)
+        ctx.transposed = transposed
+        # The copy, which the compiler drops, is not a view and so may be changed in place.
+        return F.linear(input, operand, bias).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        input, operand, weight, bias = ctx.saved_tensors
+        trained_bias = bias if ctx.needs_input_grad[3] else None
+        torch.ops.fused_wgrad.linear_backward(
+            input, grad_output, weight, trained_bias, ctx.transposed
+        )
+        return grad_output.matmul(operand), None, None, None, None

@@ -1,0 +1,382 @@
+"""A converted model among autograd's other features, and through a model's life."""
+
+import copy
+import gc
+import io
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fused_wgrad as fw
+from fused_wgrad._build import _extension
+from fused_wgrad._layers import _casts
+
+from helpers import BF16, FP16, FP32, assert_norm, exact_norm, randn, relative_error
+
+
+@pytest.fixture(autouse=True)
+def no_step_captured_yet(monkeypatch):
+    monkeypatch.setattr(_casts, "_step_was_captured", False)
+
+
+def twins(device, **options):
+    stock = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 8)).to(device)
+    return stock, fw.convert(copy.deepcopy(stock), **options)
+
+
+def gradients(model):
+    return [getattr(parameter, "main_grad", parameter.grad) for parameter in model.parameters()]
+
+
+def plainly(model, input):
+    model(input).square().sum().backward()
+
+
+def checkpointed(model, input):
+    checkpoint(model, model(input), use_reentrant=False).square().sum().backward()
+
+
+def checkpointed_reentrantly(model, input):
+    checkpoint(model, model(input), use_reentrant=True).square().sum().backward()
+
+
+def checkpointed_gradient_penalty(model, input):
+    output = checkpoint(model, input, use_reentrant=False)
+    (slope,) = torch.autograd.grad(output.square().sum(), input, create_graph=True)
+    (slope.square().sum() + output.sum()).backward()
+
+
+def offloaded(model, input):
+    with torch.autograd.graph.save_on_cpu():
+        output = model(input)
+    output.square().sum().backward()
+
+
+def retained(model, input):
+    output = model(input)
+    output.sum().backward(retain_graph=True)
+    output.square().sum().backward()
+
+
+def interleaved(model, input):
+    for output in [model(input), model(2 * input)]:
+        output.square().sum().backward()
+
+
+def with_module_hook(model, input):
+    with model[2].register_full_backward_pre_hook(lambda _, grads: (grads[0] * 3,)):
+        plainly(model, input)
+
+
+def zeroed_either_way(model, input):
+    for set_to_none in (True, False):
+        plainly(model, input)
+        model.zero_grad(set_to_none)
+    plainly(model, input)
+
+
+def assert_like_stock(stock, fused, use, attached, device):
+    if attached:
+        fw.attach_main_grads(fused.parameters())
+    input, results = randn(2, 3, 8, device=device), []
+    for model in (stock, fused):
+        leaf = input.clone().requires_grad_()
+        use(model, leaf)
+        with fw.track_norm(model.parameters()) as norm:
+            use(model, leaf)
+        results.append((gradients(model), leaf.grad))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+    assert_norm(norm.total, exact_norm(gradients(stock)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        checkpointed,
+        checkpointed_reentrantly,
+        checkpointed_gradient_penalty,
+        offloaded,
+        retained,
+        interleaved,
+        with_module_hook,
+        zeroed_either_way,
+    ],
+)
+def test_gradients_and_norm_match_stock(device, use, attached):
+    assert_like_stock(*twins(device), use, attached, device)
+
+
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("convert_first", [False, True])
+@pytest.mark.parametrize("change", ["tie", "weight_norm", "prune"])
+def test_tied_and_computed_weights(device, change, convert_first, attached):
+    stock, converted = twins(device)
+    fused = converted if convert_first else copy.deepcopy(stock)
+    for model in (stock, fused):
+        if change == "tie":
+            model[2].weight = model[0].weight
+        elif change == "weight_norm":
+            parametrizations.weight_norm(model[0])
+        else:
+            prune.l1_unstructured(model[0], "weight", 0.5)
+    assert_like_stock(stock, fw.convert(fused), plainly, attached, device)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.overloadpacket.__name__)
+        return function(*args, **kwargs or {})
+
+
+def test_checkpointing_does_not_recompute_the_last_gemm():
+    counts = []
+    for model in twins("cpu"):
+        loss = checkpoint(model, randn(5, 8), use_reentrant=False).sum()
+        with Calls() as calls:
+            loss.backward()
+        counts.append(calls.names.count("addmm"))
+    assert counts == [1, 1]
+
+
+def test_backward_frees_what_was_saved_first():
+    layer, input = fw.Linear(8, 8), randn(5, 8)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        loss = layer(input).sum()
+    saved = weakref.ref(input)
+    del input
+    loss.backward()
+    assert saved() is None
+
+
+def test_a_post_accumulate_hook_sees_the_whole_gradient_once(device):
+    input, results = randn(5, 8, device=device), []
+    for model in twins(device):
+        results.append([])
+        model[0].weight.register_post_accumulate_grad_hook(
+            lambda parameter: results[-1].append(parameter.grad.clone())
+        )
+        model(model(input)).sum().backward()
+    torch.testing.assert_close(*results)
+
+
+def test_grad_scaler_skips_and_steps_as_with_stock(device):
+    input, results = randn(5, 8, device=device), []
+    for model in twins(device):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device)
+        for factor in (1e6, 1, 1):
+            with torch.autocast(device, FP16):
+                loss = model(input).float().square().mean() * factor
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        results.append((model.state_dict(), scaler.get_scale()))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-4)
+    assert results[1][1] == 2**15
+
+
+def autocast_backward(model, input):
+    with torch.autocast(input.device.type, BF16):
+        output = model(input)
+    output.float().square().sum().backward()
+    return output.detach()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_cast_is_reused_across_micro_batches(device, frozen):
+    plain, model = map(fw.convert, twins(device))
+    fw.convert(model, reuse_casts=True)
+    input, casts = randn(5, 8, device=device), []
+    for layers in (plain, model):
+        layers[2].requires_grad_(not frozen)
+    for _ in range(3):
+        assert torch.equal(autocast_backward(model, input), autocast_backward(plain, input))
+        casts.append(_casts._kept[id(model[2].weight)][1])
+    assert casts[0] is casts[1] is casts[2]
+    torch.testing.assert_close(gradients(model), gradients(plain))
+
+    cast = weakref.ref(casts[0])
+    del casts, model, layers
+    gc.collect()
+    assert cast() is None
+
+
+def offload_and_restore(weight):
+    values, size = weight.detach() * 2, weight.untyped_storage().size()
+    weight.untyped_storage().resize_(0)
+    gc.collect()
+    weight.untyped_storage().resize_(size)
+    weight.data.copy_(values)
+
+
+WRITES = {
+    "storage resized": offload_and_restore,
+    "fused optimizer": lambda w: torch.optim.AdamW([w], lr=1, fused=True).step(),
+    "master weights": lambda w: fw.MixedPrecisionOptimizer(
+        torch.optim.AdamW([w], lr=1, fused=True)
+    ).step(),
+    "in place": lambda w: w.detach().mul_(2),
+    "data in place": lambda w: w.data.mul_(2),
+    "a row of data": lambda w: w.data[3].zero_(),
+    "foreach": lambda w: torch._foreach_add_([w.detach()], 1),
+    "data assigned": lambda w: setattr(w, "data", w.data * 2),
+    "data transposed": lambda w: setattr(w, "data", w.data.t()),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_stale_cast_is_never_served(device, write):
+    stock, model = twins(device, reuse_casts=True)
+    input = randn(5, 8, device=device)
+    before = autocast_backward(model, input)
+    WRITES[write](model[2].weight)
+    stock.load_state_dict(model.state_dict())
+    after = autocast_backward(model, input)
+    torch.testing.assert_close(after, autocast_backward(stock, input))
+    assert relative_error(after, before) > 0.05
+
+
+def test_a_cast_made_in_a_closure_does_not_outlive_the_step(device):
+    stock, model = twins(device, reuse_casts=True)
+    input = randn(5, 8, device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1, fused=True)
+    optimizer.step(lambda: autocast_backward(model, input))
+    stock.load_state_dict(model.state_dict())
+    torch.testing.assert_close(autocast_backward(model, input), autocast_backward(stock, input))
+
+
+def test_weights_that_share_a_storage_each_notice_a_write(device):
+    stock, model = twins(device, reuse_casts=True)
+    flat, input = randn(2, 8, 8, device=device), randn(5, 8, device=device)
+    model[0].weight.data, model[2].weight.data = flat
+    autocast_backward(model, input)
+    flat.mul_(2)
+    stock.load_state_dict(model.state_dict())
+    torch.testing.assert_close(autocast_backward(model, input), autocast_backward(stock, input))
+
+
+@pytest.mark.gpu
+def test_a_captured_step_with_fp32_weights_trains_like_eager():
+    eager, model = twins("cuda", reuse_casts=True)
+    fw.convert(eager)
+    input = randn(5, 8, device="cuda")
+
+    def step(model):
+        model.zero_grad()
+        with torch.autocast("cuda", BF16, cache_enabled=False):
+            losses = [model(half).float().square().mean() for half in (input[:2], input[2:])]
+        for loss in losses:
+            loss.backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    for _ in range(3):
+        step(eager)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(model)
+    with torch.cuda.graph(graph, stream=stream):
+        step(model)
+    for _ in range(2):
+        graph.replay()
+        with torch.autocast("cuda", BF16):
+            output = model(input).detach()  # a cast kept here would be stale after the next replay
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    torch.testing.assert_close(output, autocast_backward(eager, input))
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_has_gradients_of_its_own(device, duplicate):
+    stock, original = twins(device)
+    flat = fw.attach_main_grads(original.parameters())
+    assert_like_stock(stock, duplicate(original), zeroed_either_way, False, device)
+    assert not flat.any()
+
+
+def test_construction_on_meta_and_state_dicts_both_ways(device):
+    stock, _ = twins(device)
+    with torch.device("meta"):
+        _, fused = twins("meta")
+    assert fused(torch.empty(5, 8, device="meta")).shape == (5, 8)
+    fused.to_empty(device=device).load_state_dict(stock.state_dict())
+    stock.load_state_dict(fused.state_dict())
+    assert_like_stock(stock, fused, plainly, True, device)
+
+
+def test_casting_after_attaching_keeps_main_grad(device):
+    stock, fused = twins(device)
+    fw.attach_main_grads(fused.parameters())
+    input = randn(5, 8, dtype=BF16, device=device)
+    for model in (stock, fused):
+        plainly(model.bfloat16(), input)
+    for ours, theirs in zip(gradients(fused), gradients(stock), strict=True):
+        assert ours.dtype is FP32
+        assert relative_error(ours, theirs) < 2**-8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("converted", [False, True])
+def test_moving_after_attaching_raises(converted):
+    model = twins("cpu")[converted]
+    fw.attach_main_grads(model.parameters())
+    with pytest.raises((ValueError, RuntimeError), match="main_grad is on cpu"):
+        plainly(model.cuda(), randn(5, 8, device="cuda"))
+
+
+def test_verbose_says_what_was_left_and_why(capsys):
+    class Doubled(nn.Linear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    layers = nn.Linear(2, 2), Doubled(2, 2), parametrizations.weight_norm(nn.Linear(2, 2))
+    fw.convert(nn.Sequential(*layers, nn.MultiheadAttention(2, 1)), verbose=True)
+    assert capsys.readouterr().out.splitlines() == [
+        "0: converted",
+        "1: not converted: Doubled has a forward of its own",
+        "2: not converted: it is parametrized, so autograd must see its gradients",
+        "3.out_proj: not converted: MultiheadAttention uses its weight without calling it",
+    ]
+
+
+def test_a_gradient_without_memory_stays_off_the_kernels(device, monkeypatch):
+    monkeypatch.setattr(_extension, "takes", lambda tensor: True)
+    monkeypatch.setattr(_extension, "load", lambda: pytest.fail("a kernel got a null pointer"))
+    layer, experts = fw.Linear(8, 8, device=device), fw.GroupedLinear(2, 8, 8, device=device)
+    input = randn(4, 8, device=device)
+    for output in (layer(input), experts(input, torch.tensor([1, 4]))):
+        output.sgn().sum().backward()
+    assert not any(gradient.any() for gradient in gradients(layer) + gradients(experts))
+
+
+@pytest.mark.parametrize("device_threads", [True, False])
+def test_backward_from_several_threads_loses_nothing(device, device_threads):
+    with torch.device(device):
+        layer, experts = fw.Linear(256, 256), fw.GroupedLinear(1, 256, 256)
+        input, grad_output = torch.ones(2, 64, 256)
+
+    def run(_):
+        with torch.autograd.set_multithreading_enabled(device_threads):
+            (layer(input) + experts(input, torch.tensor([64]))).backward(grad_output)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, range(400)))
+    for gradient in gradients(layer) + gradients(experts):
+        assert gradient.eq(400 * 64).all()
