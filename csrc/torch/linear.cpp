@@ -6,7 +6,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "bindings.h"
+#include "wgrad.h"
 
 namespace fused_wgrad {
 namespace {

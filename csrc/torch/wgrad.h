@@ -1,16 +1,9 @@
-// What the two files that include torch share.
+// The weight-gradient GEMM on tensors, for the Function in C++.
 #pragma once
 
-#include <torch/csrc/utils/pybind.h>
-
-#include <optional>
-
-#include "../core/wgrad.h"
+#include "tensors.h"
 
 namespace fused_wgrad {
-
-using at::Tensor;
-using MaybeTensor = std::optional<Tensor>;
 
 // Whether it is a plain tensor on a GPU, whose elements fill a range of memory.
 bool is_ordinary(const Tensor& tensor);
@@ -20,7 +13,5 @@ bool is_ordinary(const Tensor& tensor);
 Outcome wgrad_if_usual(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
                        const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
                        Backend backend, int sm_margin);
-
-void bind_linear(py::module_& module);
 
 }  // namespace fused_wgrad

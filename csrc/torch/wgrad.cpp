@@ -1,0 +1,125 @@
+// The weight-gradient GEMMs' bindings. The Python layer checks arguments.
+#include "wgrad.h"
+
+#include <ATen/TensorSubclassLikeUtils.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <vector>
+
+namespace fused_wgrad {
+namespace {
+
+int bound_wgrad(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
+                const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
+                int backend, int sm_margin) {
+  const Call call(main_grad.device());
+  const Tensor input_rows = with_rows(input), grad_output_rows = with_rows(grad_output);
+  const Outcome outcome =
+      wgrad(problem_of(input_rows, grad_output_rows, main_grad, overwrite, sm_margin),
+            {pointer<float>(bias_grad), pointer<float>(sq_norm)}, static_cast<Backend>(backend),
+            call.context);
+  if (outcome != Outcome::kUnsupported) mark_written(main_grad);
+  if (outcome == Outcome::kWithExtras) {
+    mark_written(bias_grad);
+    mark_written(sq_norm);
+  }
+  return static_cast<int>(outcome);
+}
+
+bool share_memory(const Tensor& a, const Tensor& b) {
+  const auto start = [](const Tensor& t) {
+    return reinterpret_cast<uintptr_t>(t.const_data_ptr());
+  };
+  return start(a) < start(b) + b.nbytes() && start(b) < start(a) + a.nbytes();
+}
+
+// Takes any objects, since Python's checks have not seen them.
+int bound_wgrad_if_usual(py::handle input, py::handle grad_output, py::handle main_grad,
+                         py::handle bias_grad, py::handle sq_norm, bool overwrite, int backend,
+                         int sm_margin) {
+  const Tensor *x = ordinary(input), *dy = ordinary(grad_output), *weight = ordinary(main_grad);
+  const Tensor *bias = ordinary(bias_grad), *sum = ordinary(sq_norm);
+  if (!x || !dy || !weight || !(bias || bias_grad.is_none()) || !(sum || sq_norm.is_none())) {
+    return static_cast<int>(Outcome::kUnsupported);
+  }
+  const auto maybe = [](const Tensor* tensor) {
+    return tensor ? MaybeTensor(*tensor) : std::nullopt;
+  };
+  return static_cast<int>(wgrad_if_usual(*x, *dy, *weight, maybe(bias), maybe(sum), overwrite,
+                                         static_cast<Backend>(backend), sm_margin));
+}
+
+// `main_grads` holds one stack of all the gradients, or each of them, with the same strides.
+bool bound_grouped_wgrad(const Tensor& input, const Tensor& grad_output,
+                         const std::vector<Tensor>& main_grads, const Tensor& ends,
+                         const MaybeTensor& sq_norms, bool overwrite, int sm_margin) {
+  const Tensor& first = main_grads.front();
+  const Call call(first.device());
+  const Tensor input_rows = with_rows(input), grad_output_rows = with_rows(grad_output);
+  const bool stacked = first.dim() == 3;
+  GroupedProblem problem{problem_of(input_rows, grad_output_rows,
+                                    stacked ? first.select(0, 0) : first, overwrite, sm_margin),
+                         {},
+                         ends.data_ptr(),
+                         ends.scalar_type() == at::kLong,
+                         ends.is_cpu(),
+                         pointer<float>(sq_norms)};
+  const int64_t stride = first.stride(0) * first.element_size();
+  for (int64_t group = 0; group < ends.numel(); ++group) {
+    problem.main_grads.push_back(stacked ? static_cast<char*>(first.data_ptr()) + group * stride
+                                         : main_grads[group].data_ptr());
+  }
+  if (!grouped_wgrad(problem, call.context)) return false;
+  for (const Tensor& main_grad : main_grads) mark_written(main_grad);
+  mark_written(sq_norms);
+  return true;
+}
+
+}  // namespace
+
+bool is_ordinary(const Tensor& tensor) {
+  return !at::isTensorSubclassLike(tensor) && fills_gpu_memory(tensor);
+}
+
+Outcome wgrad_if_usual(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
+                       const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
+                       Backend backend, int sm_margin) {
+  if (std::getenv("FUSED_WGRAD_BACKEND") != nullptr) return Outcome::kUnsupported;
+  constexpr size_t kOutputs = 3;
+  const std::array all{&main_grad, bias_grad ? &*bias_grad : nullptr, sq_norm ? &*sq_norm : nullptr,
+                       &input, &grad_output};
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i] == nullptr) continue;
+    if (!is_ordinary(*all[i]) || all[i]->device() != main_grad.device() ||
+        (i < kOutputs && all[i]->is_inference())) {
+      return Outcome::kUnsupported;
+    }
+    for (size_t output = 0; output < std::min(i, kOutputs); ++output) {
+      if (all[output] && share_memory(*all[output], *all[i])) return Outcome::kUnsupported;
+    }
+  }
+
+  const int64_t rank = input.dim();
+  const bool fits = rank > 0 && grad_output.dim() == rank && input.numel() > 0 &&
+                    grad_output.numel() > 0 &&
+                    input.sizes().slice(0, rank - 1) == grad_output.sizes().slice(0, rank - 1) &&
+                    main_grad.sizes() == at::IntArrayRef{grad_output.size(-1), input.size(-1)} &&
+                    grad_output.dtype() == input.dtype() &&
+                    (main_grad.dtype() == at::kFloat || main_grad.dtype() == input.dtype()) &&
+                    (!bias_grad || (bias_grad->dtype() == at::kFloat &&
+                                    bias_grad->sizes() == at::IntArrayRef{grad_output.size(-1)})) &&
+                    (!sq_norm || (sq_norm->dtype() == at::kFloat && sq_norm->numel() == 1));
+  if (!fits) return Outcome::kUnsupported;
+  return static_cast<Outcome>(bound_wgrad(input, grad_output, main_grad, bias_grad, sq_norm,
+                                          overwrite, static_cast<int>(backend), sm_margin));
+}
+
+void bind_wgrad(py::module_& module) {
+  module.def("wgrad", torch::wrap_pybind_function(bound_wgrad));
+  module.def("wgrad_if_usual", torch::wrap_pybind_function(bound_wgrad_if_usual));
+  module.def("grouped_wgrad", torch::wrap_pybind_function(bound_grouped_wgrad));
+}
+
+}  // namespace fused_wgrad
