@@ -16,6 +16,7 @@ from pathlib import Path
 
 VENV = Path(__file__).resolve().parents[1] / ".venv"
 OLDEST_TORCH = (2, 11)
+NVCC_WHEELS = "cuda-toolkit[nvcc,cccl,crt,nvvm]"  # the extra [nvcc]
 TORCH_WITHOUT_GPU = "torch==2.13.0"  # the release that CI tests on the CPU
 
 
@@ -44,7 +45,7 @@ def missing_torch() -> list[str]:
             sys.exit(f"{sys.executable} has torch {found}. Upgrade it, or set PYTHON to another.")
         return []
     if has_nvidia_gpu():
-        return ["torch>={}.{}".format(*OLDEST_TORCH), "numpy", "cuda-toolkit[nvcc,cccl]"]
+        return ["torch>={}.{}".format(*OLDEST_TORCH), "numpy", NVCC_WHEELS]
     if Path("/dev/kfd").exists() and shutil.which("rocminfo"):
         sys.exit("This machine has an AMD GPU. Install a ROCm build of torch first.")
     return [TORCH_WITHOUT_GPU, "numpy"]
@@ -64,7 +65,7 @@ def missing_nvcc() -> list[str]:
     for nvcc in filter(None, compilers):
         if release in subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout:
             return []
-    return [] if is_met("nvidia-cuda-nvcc") else [f"cuda-toolkit[nvcc,cccl]=={pinned}"]
+    return [] if is_met("nvidia-cuda-nvcc") else [f"{NVCC_WHEELS}=={pinned}"]
 
 
 def missing(requirements: list[str]) -> list[str]:

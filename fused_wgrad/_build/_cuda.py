@@ -14,6 +14,8 @@ import torch
 from ._host import BuildError, host_compiler, loaded_library
 
 HOPPER = "9.0"
+OLDEST_NVCC = "12.5"  # the first with cudaGetDriverEntryPointByVersion
+NVCC_WHEELS = "cuda-toolkit[nvcc,cccl,crt,nvvm]"  # the extra [nvcc]
 
 
 @dataclass(frozen=True)
@@ -72,18 +74,28 @@ def _release_of(nvcc: Path) -> str | None:
     return found[1] if found else None
 
 
+def _version(name: str) -> tuple[int, ...]:
+    return tuple(map(int, name.removesuffix("+PTX").split(".")))
+
+
 def find(wanted: str) -> Cuda:
-    major = wanted.split(".")[0]
+    major = _version(wanted)[0]
+    least = max(OLDEST_NVCC, f"{major}.0", key=_version)
     releases = {nvcc: release for nvcc in _nvcc_candidates() if (release := _release_of(nvcc))}
-    usable = [nvcc for nvcc, release in releases.items() if release.split(".")[0] == major]
+    usable = [
+        nvcc for nvcc in releases if _version(least) <= _version(releases[nvcc]) < (major + 1,)
+    ]
     if usable:
         return Cuda(min(usable, key=lambda nvcc: releases[nvcc] != wanted))
     seen = ", ".join(f"{nvcc} ({release})" for nvcc, release in releases.items()) or "none"
-    remedy = f"install a CUDA {wanted} toolkit and set CUDA_HOME"
-    if int(major) >= 13:  # earlier wheels have no nvcc
-        install = f'pip install "cuda-toolkit[nvcc,cccl]=={wanted}.*"'
+    remedy = f"install a CUDA {max(wanted, least, key=_version)} toolkit and set CUDA_HOME"
+    if major >= 13:  # earlier wheels have no nvcc
+        install = f'pip install "{NVCC_WHEELS}=={wanted}.*"'
         remedy = f"run `{install}` (the extra [nvcc]), or {remedy}"
-    raise BuildError(f"torch needs an nvcc for CUDA {major} (found: {seen}). To get one, {remedy}.")
+    raise BuildError(
+        f"torch needs an nvcc for CUDA {major}, release {least} or later (found: {seen}). "
+        f"To get one, {remedy}."
+    )
 
 
 def visible_architectures() -> list[str]:
@@ -111,13 +123,10 @@ def torch_architectures() -> list[str]:
 
 
 def runs_on(built: Sequence[str], device: str) -> bool:
-    def version(name: str) -> tuple[int, ...]:
-        return tuple(map(int, name.removesuffix("+PTX").split(".")))
-
     if device == HOPPER:
-        return version(HOPPER) in map(version, built)
+        return _version(HOPPER) in map(_version, built)
     return any(
-        version(name) <= version(device)
-        and (name.endswith("+PTX") or version(name)[0] == version(device)[0])
+        _version(name) <= _version(device)
+        and (name.endswith("+PTX") or _version(name)[0] == _version(device)[0])
         for name in built
     )

@@ -1,8 +1,10 @@
 """AMD's compiler, libraries and architectures."""
 
+import importlib.util
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 from ._host import BuildError, host_compiler, loaded_library
 
 _COMPILERS = ("llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/amdclang++")
+_WHEEL_BITCODE = "lib/llvm/amdgcn/bitcode"  # where pip's ROCm keeps its device libraries
 _HEADERS = ("hip/hip_version.h", "hipblaslt/hipblaslt.h")
 # Without HIPBLAS_V2, ROCm 6 declares older type names.
 _DEFINES = ("-DFUSED_WGRAD_ROCM", "-D__HIP_PLATFORM_AMD__=1", "-DUSE_ROCM=1", "-DHIPBLAS_V2")
@@ -31,6 +34,8 @@ class Rocm:
             # Clang mangles some of torch's templates differently from the g++ that built torch.
             return [host_compiler(), *common]
         targets = [f"--offload-arch={name}" for name in architectures]
+        if (bitcode := self.root / _WHEEL_BITCODE).is_dir():
+            targets.append(f"--rocm-device-lib-path={bitcode}")
         return [str(self.compiler), "-x", "hip", f"--rocm-path={self.root}", *targets, *common]
 
     def libraries(self) -> list[Path]:
@@ -45,6 +50,9 @@ def _roots() -> Iterator[Path]:
     for variable in ("ROCM_HOME", "ROCM_PATH"):
         if os.environ.get(variable):
             yield Path(os.environ[variable])
+    # Torch's own ROCm, where that came from pip. Its _rocm_sdk_core has no hipBLASLt headers.
+    for folder in sys.path:
+        yield from sorted(Path(folder).glob("_rocm_sdk_devel*"))
     if hipcc := shutil.which("hipcc"):
         yield Path(hipcc).resolve().parents[1]
     yield Path("/opt/rocm")
@@ -74,9 +82,15 @@ def find(wanted: str) -> Rocm:
             return Rocm(compiler, root)
         faults[root] = fault or "no clang++"
     seen = ", ".join(f"{root} ({fault})" for root, fault in faults.items()) or "none"
+    remedy = "Install AMD's packages rocm-hip-runtime-dev and hipblaslt-dev, and set ROCM_PATH."
+    if importlib.util.find_spec("rocm_sdk") is not None:
+        # pip leaves the compiler and the headers in an archive.
+        remedy = (
+            "Install `rocm[devel]` from the index that torch came from, and run `rocm-sdk init`."
+        )
     raise BuildError(
         f"torch needs ROCm {major} with its compiler and hipBLASLt's headers (found: {seen}). "
-        "Install AMD's packages rocm-hip-runtime-dev and hipblaslt-dev, and set ROCM_PATH."
+        f"{remedy}"
     )
 
 

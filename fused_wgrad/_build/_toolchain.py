@@ -8,8 +8,7 @@ from types import ModuleType
 
 import torch
 
-from . import _cuda
-from . import _rocm
+from . import _cuda, _rocm
 from ._host import BuildError
 
 Toolchain = _cuda.Cuda | _rocm.Rocm

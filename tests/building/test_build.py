@@ -1,6 +1,7 @@
 """Building, caching and loading. Real ninja and a real linker run, on a tiny stand-in for csrc/."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import fused_wgrad as fw
 from fused_wgrad._build import _compile, _cuda, _extension, _toolchain
 from fused_wgrad._build._host import BuildError
 from fused_wgrad._cli import _info
+from scripts import environment
 
 import tiny_build
 from helpers import assert_matches, operands, product
@@ -60,6 +62,10 @@ def toolkits(tmp_path, monkeypatch):
         return nvcc
 
     return add
+
+
+def read(name):
+    return (ROOT / name).read_text()
 
 
 def builders(project, count, **options):
@@ -138,9 +144,32 @@ def test_a_cache_that_cannot_be_written_is_named(project, monkeypatch):
 def test_without_a_matching_nvcc_the_error_names_the_extra(toolkits):
     toolkits("toolkit", "12.4")
     with pytest.raises(
-        BuildError, match=r"12\.4.*cuda-toolkit\[nvcc,cccl\]==13\.0.*extra \[nvcc\]"
+        BuildError, match=r"12\.4.*cuda-toolkit\[nvcc,cccl,crt,nvvm\]==13\.0.*extra \[nvcc\]"
     ):
         _toolchain.find_toolchain()
+
+
+def test_the_extra_the_error_and_make_all_pin_every_wheel_that_nvcc_runs_on():
+    # nvcc's own wheel admits any nvvm and crt, and ptxas refuses the PTX of a newer nvvm.
+    extra = re.search(r'^nvcc = \["(cuda-toolkit\[(.*)\])"\]$', read("pyproject.toml"), re.M)
+    assert set(extra[2].split(",")) == {"nvcc", "cccl", "crt", "nvvm"}
+    assert extra[1] == _cuda.NVCC_WHEELS == environment.NVCC_WHEELS
+
+
+@pytest.mark.parametrize("release", ["12.0", "12.4"])
+def test_an_nvcc_that_is_too_old_is_refused_or_passed_over(toolkits, monkeypatch, release):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    toolkits("toolkit", release)
+    with pytest.raises(BuildError, match=rf"12\.5 or later.*\({release}\).*a CUDA 12\.8 toolkit"):
+        _toolchain.find_toolchain()
+    newer = toolkits("site/nvidia/cu12", "12.5")
+    assert _toolchain.find_toolchain().compiler == newer
+
+
+def test_ci_tests_the_oldest_torch_that_is_claimed():
+    oldest = "{}.{}".format(*environment.OLDEST_TORCH)
+    assert f'"torch>={oldest}"' in read("pyproject.toml")
+    assert f"torch=={oldest}.0" in read(".ci/requirements-oldest.txt").split()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     monkeypatch.delenv("PYTORCH_ROCM_ARCH", raising=False)
     everywhere = _rocm._roots
-    monkeypatch.setattr(_rocm, "_roots", lambda: (path for path in everywhere() if path == root))
+    monkeypatch.setattr(
+        _rocm, "_roots", lambda: (p for p in everywhere() if p.is_relative_to(tmp_path))
+    )
     monkeypatch.setattr(_rocm, "loaded_library", lambda name: Path(f"/wheel/lib{name}.so"))
     monkeypatch.setattr(torch.version, "hip", "7.1.25424")
     monkeypatch.setattr(torch.version, "cuda", None)
@@ -95,3 +97,28 @@ def test_a_missing_part_is_named(root, name):
     with pytest.raises(BuildError, match="hipblaslt-dev") as caught:
         _toolchain.find_toolchain()
     assert f"{Path(name).name})" in str(caught.value)
+
+
+@pytest.fixture
+def site(root, tmp_path, monkeypatch):
+    """The packages of a torch whose ROCm came from pip, on a machine with no other."""
+    monkeypatch.delenv("ROCM_PATH")
+    (tmp_path / "site" / "rocm_sdk").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    return tmp_path / "site"
+
+
+def test_a_rocm_from_pip_is_found(root, site):
+    devel = root.rename(site / "_rocm_sdk_devel")
+    bitcode = devel / "lib/llvm/amdgcn/bitcode"
+    bitcode.parents[2].mkdir()
+    (devel / "llvm").rename(devel / "lib/llvm")
+    bitcode.mkdir(parents=True)
+    command = _toolchain.find_toolchain().command(Path("kernel.cu"), ["gfx942"])
+    assert command[0] == str(devel / "lib/llvm/bin/clang++")
+    assert {f"--rocm-path={devel}", f"--rocm-device-lib-path={bitcode}"} <= set(command)
+
+
+def test_a_rocm_from_pip_that_is_not_unpacked_says_how_to(site):
+    with pytest.raises(BuildError, match=r"rocm\[devel\].*rocm-sdk init"):
+        _toolchain.find_toolchain()
