@@ -1,0 +1,68 @@
+// The bindings of the kernels for embeddings and the loss. The Python layer makes their arguments,
+// and none is empty.
+#include "../core/cross_entropy.h"
+#include "../core/rows.h"
+#include "tensors.h"
+
+namespace fused_wgrad {
+namespace {
+
+// As _kernels/_cross_entropy.py's Formula: ignore_index, label_smoothing, scale and cap.
+using Formula = std::tuple<int64_t, float, float, float>;
+
+CrossEntropyProblem loss_problem(const Tensor& logits, const Tensor& targets,
+                                 const Tensor& normalizers, const Formula& formula) {
+  const Matrix matrix = matrix_of(logits);
+  TORCH_CHECK(matrix.has_aligned_rows() && targets.is_contiguous() && normalizers.is_contiguous(),
+              "the loss needs aligned logits, and contiguous targets and normalizers");
+  const auto [ignore_index, label_smoothing, scale, cap] = formula;
+  return {matrix,
+          targets.const_data_ptr<int64_t>(),
+          normalizers.data_ptr<float>(),
+          ignore_index,
+          label_smoothing,
+          scale,
+          cap};
+}
+
+void bound_cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& normalizers,
+                         const Tensor& losses, const Formula& formula) {
+  const Call call(logits.device());
+  cross_entropy(loss_problem(logits, targets, normalizers, formula), losses.data_ptr<float>(),
+                call.context);
+}
+
+void bound_cross_entropy_backward(const Tensor& logits, const Tensor& targets,
+                                  const Tensor& normalizers, const Tensor& grad_losses,
+                                  const Formula& formula) {
+  const Call call(logits.device());
+  cross_entropy_backward(loss_problem(logits, targets, normalizers, formula),
+                         grad_losses.const_data_ptr<float>(), grad_losses.stride(0), call.context);
+}
+
+void bound_add_rows(const Tensor& rows, const Tensor& table, const Tensor& places,
+                    const Tensor& order, int64_t skipped_place) {
+  const Call call(table.device());
+  const Tensor resolved = with_rows(rows);
+  add_rows({matrix_of(resolved), matrix_of(table), places.const_data_ptr<int64_t>(),
+            order.const_data_ptr<int64_t>(), skipped_place},
+           call.context);
+  mark_written(table);
+}
+
+void bound_zero_rows_past(const Tensor& matrix, const Tensor& ends) {
+  const Call call(matrix.device());
+  const int32_t* last = ends.const_data_ptr<int32_t>() + (ends.numel() - 1) * ends.stride(0);
+  zero_rows_from(matrix_of(matrix), last, call.context);
+}
+
+}  // namespace
+
+void bind_vocabulary(py::module_& module) {
+  module.def("cross_entropy", torch::wrap_pybind_function(bound_cross_entropy));
+  module.def("cross_entropy_backward", torch::wrap_pybind_function(bound_cross_entropy_backward));
+  module.def("add_rows", torch::wrap_pybind_function(bound_add_rows));
+  module.def("zero_rows_past", torch::wrap_pybind_function(bound_zero_rows_past));
+}
+
+}  // namespace fused_wgrad

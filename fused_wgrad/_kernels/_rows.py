@@ -1,0 +1,58 @@
+"""Updates of some of a matrix's rows. Nothing here waits for the device."""
+
+import torch
+from torch import Tensor
+
+from .._build import _extension
+from . import _checks
+
+
+def add_rows(
+    rows: Tensor, places: Tensor, table: Tensor, overwrite: bool, skipped_place: int = -1
+) -> None:
+    """`table[places[i]] += rows[i]`, summed in a fixed order and in at least fp32.
+
+    Places outside the table are skipped too.
+    """
+    _checks.check_tensor("the gradient", table, rows.device)
+    if table.dim() != 2 or rows.shape != (len(places), table.shape[1]):
+        raise ValueError(
+            f"the gradient has shape {tuple(table.shape)}, and {tuple(rows.shape)} is to be added "
+            f"to {len(places)} of its rows: expected equal widths, and a place for each row"
+        )
+    if not table.is_contiguous():
+        _checks.check_writable([("the gradient", table)], [])
+    if overwrite:
+        table.zero_()
+    if rows.numel() == 0 or table.numel() == 0:
+        return
+    places, order = places.long().sort(stable=True)
+    if _extension.serves(rows) and _extension.takes(table) and not rows._is_zerotensor():
+        _extension.load().add_rows(
+            rows, table, places.contiguous(), order.contiguous(), skipped_place
+        )
+    else:
+        _add_sorted_rows(rows[order], places, table, skipped_place)
+
+
+def _add_sorted_rows(rows: Tensor, places: Tensor, table: Tensor, skipped_place: int) -> None:
+    inside = places.clamp(0, len(table) - 1)
+    wide = torch.promote_types(table.dtype, torch.float32)
+    unwanted = (places != inside) | (places == skipped_place)
+    rows = rows.to(wide).masked_fill_(unwanted[:, None], 0)
+    run_starts, sums = torch.searchsorted(inside, inside), torch.zeros_like(rows)
+    # Each of these two has a fixed order only there.
+    if rows.is_cpu:
+        sums.index_add_(0, run_starts, rows)
+    else:
+        sums.index_put_((run_starts,), rows, accumulate=True)
+    table[inside] = (table[inside] + sums[run_starts]).to(table.dtype)  # a run's values are equal
+
+
+def zero_rows_past(matrix: Tensor, ends: Tensor) -> Tensor:
+    """Zeroes `matrix[ends[-1]:]` in place. `ends` is int32, on the same device."""
+    if _extension.serves(matrix) and matrix.numel() > 0:
+        _extension.load().zero_rows_past(matrix, ends)
+        return matrix
+    past = torch.arange(len(matrix), device=matrix.device) >= ends[-1]
+    return matrix.masked_fill_(past[:, None], 0)
