@@ -8,8 +8,8 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from .._torch_internals import is_fake
 from . import _compile
 from ._host import BuildError
 from ._toolchain import first_use_architectures, visible_architectures

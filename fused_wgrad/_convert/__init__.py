@@ -1,6 +1,6 @@
 """Switches a model's modules to the fused backward."""
 
 from ._switch import _new_fused as _new_fused  # pickles name it here
-from ._switch import convert
+from ._switch import convert, unconvert
 
-__all__ = ["convert"]
+__all__ = ["convert", "unconvert"]

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._build import _extension
 from .._kernels import _checks
+from .._torch_internals import post_accumulate_hooks
 from . import _ddp, _ledger, _writes
 
 # Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
@@ -95,7 +96,7 @@ def find_watch(parameter: Tensor) -> Watch | None:
 
 
 def _find_watch(parameter: Tensor) -> Watch | None:
-    for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+    for hook in (post_accumulate_hooks(parameter) or {}).values():
         if type(hook) is Watch:
             return hook
     return None

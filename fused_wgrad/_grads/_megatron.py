@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from .._torch_internals import running_pass, storage_users, version_of
+
 # For each kind of parameter: buffers of zeros, each with its storage's use count when idle.
 _placeholders: dict[tuple[object, ...], list[tuple[Tensor, int]]] = defaultdict(list)
 
@@ -32,6 +34,10 @@ def _is_marked(parameter: Tensor) -> bool:
     return getattr(parameter, "grad_added_to_main_grad", False)
 
 
+def has_main_grad(parameter: Tensor) -> bool:
+    return getattr(parameter, "main_grad", None) is not None or _under_fsdp(parameter)
+
+
 def main_grad_of(parameter: Tensor) -> Tensor | None:
     """Megatron's FSDP makes the buffer only when asked."""
     if _under_fsdp(parameter):
@@ -49,7 +55,7 @@ def overwrites(parameter: Tensor) -> bool:
         asked = asked and not _is_marked(parameter)
     if not asked:
         return False
-    uses, this_pass = _uses_of(parameter), torch._C._current_graph_task_id()
+    uses, this_pass = _uses_of(parameter), running_pass()
     is_first = this_pass == -1 or uses.overwritten_in != this_pass  # -1: called outside backward
     uses.overwritten_in = this_pass
     return is_first
@@ -58,7 +64,7 @@ def overwrites(parameter: Tensor) -> bool:
 def placeholder_gradient(parameter: Tensor) -> Tensor | None:
     """Marks the gradient as added, and returns the zeros that Megatron's hook expects, if due."""
     parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-    uses, this_pass = _uses_of(parameter), torch._C._current_graph_task_id()
+    uses, this_pass = _uses_of(parameter), running_pass()
     is_first = this_pass == -1 or uses.marked_in != this_pass
     uses.marked_in = this_pass
     return _zeros_for(parameter) if is_first else None
@@ -75,10 +81,10 @@ class _Uses:
     def __call__(self, gradients: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
         """Saves an ordinary gradient, a tied embedding's say, that our mark would have dropped."""
         parameter, (gradient,) = self.parameter, gradients
-        if self.marked_in == torch._C._current_graph_task_id():
+        if self.marked_in == running_pass():
             # FSDP clears the mark whenever it gathers the weight, which may be between two uses.
             parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-        if gradient is None or not _is_marked(parameter) or _is_placeholder(gradient, parameter):
+        if gradient is None or not _is_marked(parameter) or is_placeholder(gradient, parameter):
             return None
         if getattr(parameter, "zero_out_wgrad", False) and not _under_fsdp(parameter):
             return None
@@ -106,20 +112,16 @@ def _zeros_for(parameter: Tensor) -> Tensor | None:
     if parameter.grad is not None:
         return None
     pool = _pool_for(parameter)
-    pool[:] = [entry for entry in pool if entry[0]._version == 0]  # the others were written to
-    zeros = next((zeros for zeros, idle in pool if _use_count(zeros) == idle), None)
+    pool[:] = [entry for entry in pool if version_of(entry[0]) == 0]  # the others were written to
+    zeros = next((zeros for zeros, idle in pool if storage_users(zeros) == idle), None)
     if zeros is None:
         zeros = torch.zeros_like(parameter).data  # with a version of its own
-        pool.append((zeros, _use_count(zeros)))
+        pool.append((zeros, storage_users(zeros)))
     return zeros.detach()  # autograd keeps a tensor that nobody else holds, and copies others
 
 
-def _is_placeholder(gradient: Tensor, parameter: Tensor) -> bool:
+def is_placeholder(gradient: Tensor, parameter: Tensor) -> bool:
     return not gradient.is_sparse and any(
-        zeros.data_ptr() == gradient.data_ptr() and zeros._version == 0
+        zeros.data_ptr() == gradient.data_ptr() and version_of(zeros) == 0
         for zeros, _ in _pool_for(parameter)
     )
-
-
-def _use_count(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

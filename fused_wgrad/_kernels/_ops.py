@@ -5,11 +5,9 @@ Eager calls go straight to the extension: an operator written in Python costs mo
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 from torch.library import custom_op
 
 from .._grads import _ledger
-from .._layers import _compiled
 from . import _checks, _grouped, _norm, _wgrad
 
 
@@ -50,24 +48,6 @@ def _(
 ) -> None:
     shape = _checks.check_operands(input, grad_output, backend, sm_margin)
     _checks.check_gradient("main_grad", main_grad, shape, input)
-
-
-@custom_op("fused_wgrad::linear_backward", mutates_args=())
-def _linear_backward(
-    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-) -> None:
-    _compiled.accumulate(input, grad_output, weight, bias, transposed)
-
-
-@_linear_backward.register_fake
-def _(
-    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-) -> None:
-    return None
-
-
-# It writes to main_grad, which the graph does not hold. As an effect it is never dropped or merged.
-_linear_backward.register_effect(EffectType.ORDERED)
 
 
 @custom_op("fused_wgrad::grouped_wgrad_accumulate", mutates_args=("main_grads", "sq_norm"))

@@ -64,8 +64,12 @@ def wgrad(input: Tensor, grad_output: Tensor, main_grad: Tensor, overwrite: bool
         main_grad.copy_(result)
 
 
+def column_sums(grad_output: Tensor) -> Tensor:
+    return as_rows(grad_output).sum(0, dtype=_wide_dtype(grad_output))
+
+
 def bias_grad(grad_output: Tensor, target: Tensor, overwrite: bool) -> None:
-    sums = as_rows(grad_output).sum(0, dtype=_wide_dtype(grad_output))
+    sums = column_sums(grad_output)
     if overwrite:
         target.copy_(sums)
     else:

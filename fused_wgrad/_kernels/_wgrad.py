@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._build import _extension
+from .._torch_internals import is_zero_tensor
 from . import _checks, _norm, _reference
 
 _UNSUPPORTED, _PRODUCT_ONLY, _WITH_EXTRAS = range(3)  # the core's Outcome
@@ -63,8 +64,19 @@ def accumulate(
     overwrite: bool = False,
     backend: str = "auto",
     sm_margin: int = 0,
+    *,
+    transposed: bool = False,
+    overwrite_bias: bool | None = None,
 ) -> bool:
     """As `wgrad_accumulate`, but sets `sq_norm` only if the GEMM can. Returns whether it did."""
+    if transposed or overwrite_bias not in (None, overwrite):
+        if bias_grad is not None:
+            _checks.check_gradient("bias_grad", bias_grad, grad_output.shape[-1:], input)
+        factors = (grad_output, input) if transposed else (input, grad_output)
+        has_sum = accumulate(*factors, main_grad, None, sq_norm, overwrite, backend, sm_margin)
+        if bias_grad is not None:
+            _reference.bias_grad(grad_output, bias_grad, bool(overwrite_bias))
+        return has_sum
     outcome, fused_bias = _UNSUPPORTED, bias_grad
     module = _extension.if_loaded()
     if module is not None and backend in _CORE_BACKENDS and _checks.is_sm_margin(sm_margin):
@@ -128,7 +140,7 @@ def choose_kernel(
     if input.numel() == 0 or grad_output.numel() == 0:
         return None
     # Autograd passes some gradients, such as sgn's, as zeros that have no memory behind them.
-    if input._is_zerotensor() or grad_output._is_zerotensor():
+    if is_zero_tensor(input) or is_zero_tensor(grad_output):
         return None
     return _extension.BACKENDS.index(wanted)
 

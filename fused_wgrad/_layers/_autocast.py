@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._build import _extension
+from .._torch_internals import einsum
 from . import _casts
 
 
@@ -37,5 +38,5 @@ def autocast_operands(
         return input, cast_weight
     # This einsum is the identity, but autocast casts for it through its cache. So a weight that is
     # used twice is cast and kept once, as in stock PyTorch.
-    operand = torch._VF.einsum("...->...", (weight,)).detach()  # type: ignore[attr-defined]
+    operand = einsum("...->...", (weight,)).detach()
     return input, operand if operand.dtype is dtype else operand.to(dtype)

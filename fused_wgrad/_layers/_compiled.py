@@ -1,45 +1,61 @@
 """The part of a compiled backward that `fuse_compiled` leaves to run time.
 
-The graph holds no `main_grad`: the views of one flat buffer would look to the compiler like aliases
-that share a version. The parameters are found through the running autograd node instead.
+The graph holds no gradient: the views of one flat buffer would look to the compiler like aliases
+that share a version, and a `.grad` may not exist yet. The parameters are found through the running
+autograd node instead.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
 from .._build import _extension
-from .._grads import _backward, _megatron
-from .._grads._destination import Node
+from .._grads import _megatron
+from .._grads._destination import Destination, Node
+from .._torch_internals import keep_in_graph, running_node, storage_id
 
-_NEEDS = "fuse_compiled=True needs a main_grad on each trained parameter and a plain backward()"
+_NEEDS = "fuse_compiled=True needs a plain backward()"
 
 
-def accumulate(
+@contextmanager
+def destination(
+    saved: Tensor | None, operand: Tensor, *, in_parts: bool = False
+) -> Iterator[Destination]:
+    """A saved parameter's `Destination`, inside an operator that a compiled backward calls.
+
+    The graph has no output for this gradient, so it raises unless it can be added in place.
+    """
+    accumulator = None if saved is None else _accumulator_of(saved)
+    parameter: Any = accumulator and accumulator.variable
+    with torch.no_grad(), Destination(parameter, accumulator, operand, in_parts=in_parts) as to:
+        if to.wanted and (to.obstacle is not None or _megatron.manages(parameter)):
+            raise RuntimeError(
+                f"{_NEEDS}, but the gradient of a parameter of shape {tuple(parameter.shape)} must "
+                f"go through autograd: {to.obstacle or 'Megatron waits for it there'}. Convert "
+                "without fuse_compiled."
+            )
+        yield to
+
+
+@custom_op("fused_wgrad::linear_backward", mutates_args=())
+def linear_backward(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> None:
-    weight_accumulator = _accumulator_of(weight)
-    bias_accumulator = None if bias is None else _accumulator_of(bias)
-    with torch.no_grad():
-        returned = _backward.parameter_gradients(
-            input,
-            grad_output,
-            weight_accumulator.variable,
-            bias_accumulator and bias_accumulator.variable,
-            weight_accumulator,
-            bias_accumulator,
-            transposed=transposed,
-        )
-    if any(gradient is not None for gradient in returned):
-        raise RuntimeError(
-            f"{_NEEDS}, but the gradient of the layer whose weight has shape {tuple(weight.shape)} "
-            "must go through autograd: for torch.autograd.grad, a hook, Megatron's DDP, or a "
-            "main_grad of another dtype. Convert without fuse_compiled."
-        )
+    with destination(weight, grad_output) as to_weight, destination(bias, grad_output) as to_bias:
+        to_weight.add_product(input, grad_output, to_bias, transposed=transposed)
+
+
+linear_backward.register_fake(lambda *_: None)
+keep_in_graph(linear_backward)
 
 
 def _accumulator_of(saved: Tensor) -> Node:
     """By the storage, since checkpointing hands back another tensor than the Parameter."""
-    node: Node = torch._C._current_autograd_node()
+    node: Node = running_node()
     if node is not None and "fused_wgrad_leaves" not in node.metadata:
         leaves = (leaf for leaf, _ in node.next_functions if hasattr(leaf, "variable"))
         found: dict[object, Node] = {}
@@ -55,15 +71,10 @@ def _accumulator_of(saved: Tensor) -> Node:
             f"{_NEEDS}, but {described} cannot be found from the compiled backward, as happens "
             "under save_on_cpu or compiled autograd. Convert without fuse_compiled."
         )
-    if _megatron.main_grad_of(accumulator.variable) is None:
-        raise RuntimeError(
-            f"{_NEEDS}, but {described} has no main_grad. Use attach_main_grads or "
-            "MixedPrecisionOptimizer, or convert without fuse_compiled."
-        )
     return accumulator
 
 
 def _place(tensor: Tensor) -> object:
     if type(tensor) not in _extension.PLAIN_TYPES:
         return None
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _torch_internals as internals
 from .._build import _extension
-from .._grads import _destination
 from .._grads._backward import parameter_gradients
 from .._grads._destination import is_plain
 from .._kernels import _reference
+from . import _compiled
 from ._autocast import autocast_dtype, autocast_operands, kept_cast
+from ._calls import is_compiled_call, is_eager_call
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
@@ -25,6 +27,18 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return affine(input, self.weight, self.bias, False, self._fuse_compiled, self._reuse_casts)
+
+
+class TransposedLinear(nn.Module):
+    """The forward of a `Conv1D`, whose weight is `(in_features, out_features)`."""
+
+    weight: Tensor
+    bias: Tensor
+    _fuse_compiled = False
+    _reuse_casts = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return affine(x, self.weight, self.bias, True, self._fuse_compiled, self._reuse_casts)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,12 +59,12 @@ def affine(
 ) -> Tensor:
     """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
     if not weight.requires_grad:
-        if reuse_casts and _is_ordinary_call(input, weight):
+        if reuse_casts and is_eager_call(input, weight):
             cast = kept_cast(weight)
             weight = weight if cast is None else cast
     elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
         return _fused(input, weight, bias, transposed, reuse_casts)
-    elif fuse_compiled and _is_compiling(input, weight, bias):
+    elif fuse_compiled and is_compiled_call(input, weight, bias):
         dtype = autocast_dtype(weight)
         operand = weight.detach().t() if transposed else weight.detach()
         if dtype is not None and weight.dtype is not torch.float64:
@@ -63,15 +77,15 @@ def _fused(
     input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, reuse_casts: bool
 ) -> Tensor:
     cast = kept_cast(weight) if reuse_casts else None
-    packs_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    packs_saved_tensors = internals.packs_saved_tensors()
     module = _extension.if_loaded()
     if (
         module is not None
         and weight.is_cuda
         and not packs_saved_tensors
         # A mode must see the calls that stock makes.
-        and not torch._C._is_torch_function_mode_enabled()
-        and not torch._C._len_torch_dispatch_stack()
+        and not internals.in_function_mode()
+        and not internals.dispatch_mode_count()
     ):
         return module.linear(input, weight, bias, cast, transposed)  # _FusedLinear, in C++
     input, operand = autocast_operands(input, weight, cast)
@@ -84,7 +98,7 @@ def _fused(
 def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> bool:
     return (
         weight.requires_grad
-        and _is_ordinary_call(input, weight)
+        and is_eager_call(input, weight)
         and weight.is_leaf
         and weight.dtype in _FUSED_DTYPES
         and weight.numel() > 0
@@ -95,31 +109,6 @@ def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: boo
                 and bias.shape == (weight.shape[1:] if transposed else weight.shape[:1])
             )
         )
-    )
-
-
-def _is_ordinary_call(input: Tensor, weight: Tensor) -> bool:
-    """Eager, recorded for reverse mode alone, and on plain tensors."""
-    return (
-        not torch.compiler.is_dynamo_compiling()
-        and torch.is_grad_enabled()
-        and is_plain(input)
-        and is_plain(weight)
-        and not input.is_nested
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
-        and not torch._C._is_tracing()
-    )
-
-
-def _is_compiling(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether torch.compile is tracing a call on parameters, which its backward can find again."""
-    return (
-        torch.compiler.is_dynamo_compiling()
-        and torch.is_grad_enabled()
-        and not input.is_nested
-        and type(weight) is nn.Parameter
-        and (bias is None or type(bias) is nn.Parameter)
     )
 
 
@@ -177,10 +166,9 @@ class _FusedLinear(torch.autograd.Function):
             else:
                 grad_input = grad_output.matmul(operand)
         accumulators = edges[2][0], None if bias is None else edges[3][0]
-        with _destination.exclusive(weight, accumulators[0]):
-            grad_weight, grad_bias = parameter_gradients(
-                input, grad_output, weight, bias, *accumulators, 0, transposed
-            )
+        grad_weight, grad_bias = parameter_gradients(
+            input, grad_output, weight, bias, *accumulators, 0, transposed
+        )
         return grad_input, None, grad_weight, grad_bias, None, None
 
 
@@ -209,7 +197,5 @@ class _CompiledLinear(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, operand, weight, bias = ctx.saved_tensors
         trained_bias = bias if ctx.needs_input_grad[3] else None
-        torch.ops.fused_wgrad.linear_backward(
-            input, grad_output, weight, trained_bias, ctx.transposed
-        )
+        _compiled.linear_backward(input, grad_output, weight, trained_bias, ctx.transposed)
         return grad_output.matmul(operand), None, None, None, None

@@ -1,12 +1,12 @@
 """What the autograd Function in csrc/linear.cpp asks of Python during backward."""
 
-import torch
 from torch import Tensor
 
 from .._build import _extension
 from .._grads import _ddp, _gradients, _ledger, _megatron
 from .._grads._backward import parameter_gradients
 from .._kernels import _reference
+from .._torch_internals import running_node
 
 
 def routine_main_grads(
@@ -37,7 +37,7 @@ def gradients_of_running_node(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """Every case that is not routine."""
-    edges = torch._C._current_autograd_node().next_functions
+    edges = running_node().next_functions
     accumulators = edges[1][0], None if bias is None else edges[2][0]
     return parameter_gradients(input, grad_output, weight, bias, *accumulators, 0, transposed)
 

@@ -87,12 +87,14 @@ def test_fuse_compiled_never_rounds_to_16_bits(device, backend, dtype):
     assert_norm(norm.total, exact_norm(p.main_grad for p in layer.parameters()))
 
 
+@pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize("checkpointed", ["no", "inside", "outside"])
-def test_fuse_compiled_has_stocks_gradients(device, checkpointed):
+def test_fuse_compiled_has_stocks_gradients(device, checkpointed, attached):
     layers = nn.Linear(8, 8), nn.ReLU(inplace=True), nn.LayerNorm(8), nn.Linear(8, 8, bias=False)
     stock = nn.Sequential(*layers, layers[0]).to(device)
     fused = fw.convert(copy.deepcopy(stock), fuse_compiled=True)
-    fw.attach_main_grads(fused.parameters())
+    if attached:
+        fw.attach_main_grads(fused.parameters())
     inner = compiled(fused)
     run = {
         "no": inner,
@@ -107,14 +109,13 @@ def test_fuse_compiled_has_stocks_gradients(device, checkpointed):
         results.append(leaf.grad)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(ours.main_grad, theirs.grad, rtol=1e-4, atol=1e-4)
+        gradient = ours.main_grad if attached else ours.grad
+        torch.testing.assert_close(gradient, theirs.grad, rtol=1e-4, atol=1e-4)
 
 
 def test_fuse_compiled_says_what_it_needs(device):
     layer = fw.convert(nn.Linear(8, 4, device=device), fuse_compiled=True)
     run, input = compiled(layer), randn(5, 8, device=device).requires_grad_()
-    with pytest.raises(RuntimeError, match="has no main_grad"):
-        run(input).sum().backward()
     flat = fw.attach_main_grads(layer.parameters())
     torch.autograd.grad(run(input).sum(), input)
     with pytest.raises(RuntimeError, match=r"a plain backward\(\)"):

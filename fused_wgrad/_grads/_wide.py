@@ -1,0 +1,115 @@
+"""Gives 16-bit parameters an fp32 `.grad`, through torch's own `grad_dtype`."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch_internals as internals
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+def widen(parameters: Iterable[Tensor]) -> None:
+    """For the 16-bit ones, frozen or not. A gradient that one has already is carried over.
+
+    It lasts until the parameter is replaced by another. Calling it again is cheap, and mends a
+    `.grad` that `Module.to` has cast since.
+    """
+    for parameter in parameters:
+        if parameter.dtype in _NARROW and parameter.is_leaf:
+            _set_grad_dtype(parameter, torch.float32)
+
+
+def keep_wide(root: nn.Module) -> None:
+    """`widen`, for the parameters the modules have now, or get by a cast, a copy or a load."""
+    for module in root.modules():
+        if internals.own_parameters(module):
+            if not is_kept_wide(module):
+                module.register_load_state_dict_post_hook(_after_load)
+            vars(module)[internals.MODULE_APPLY] = _Keeper(module, internals.own_parameters(module))
+
+
+def is_kept_wide(module: nn.Module) -> bool:
+    """Whether `grad_dtype=torch.float32` was asked for this module's own parameters."""
+    return isinstance(vars(module).get(internals.MODULE_APPLY), _Keeper)
+
+
+def release(root: nn.Module) -> None:
+    """Undoes `keep_wide`."""
+    for module in filter(is_kept_wide, root.modules()):
+        del vars(module)[internals.MODULE_APPLY]
+        hooks = internals.load_hooks(module)
+        for key in [key for key, hook in hooks.items() if hook is _after_load]:
+            del hooks[key]
+        for parameter in module.parameters(recurse=False):
+            if parameter.dtype in _NARROW:
+                _reset_grad_dtype(parameter)
+
+
+class _Keeper:
+    """Stands in for the one method through which a module is cast, moved or emptied.
+
+    As an attribute, it is copied and pickled with the module, and widens the new parameters as it
+    is rebuilt. A forward hook would cost time in every call, and `torch.compile` would not run it.
+    """
+
+    def __init__(self, module: nn.Module, parameters: dict[str, Tensor | None]) -> None:
+        self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory
+        self._parameters = parameters
+        widen(parameter for parameter in parameters.values() if parameter is not None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Keeper, (self._owner(), self._parameters)
+
+    def _owner(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise RuntimeError(
+                "this module is a shallow copy of one that is gone: call fused_wgrad.convert on "
+                "it again, with grad_dtype=torch.float32"
+            )
+        return module
+
+    def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        module = self._owner()
+        aside = {}  # torch would round them to the parameter's dtype
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.dtype in (*_NARROW, torch.float32) and parameter.grad is not None:
+                aside[name], parameter.grad = parameter.grad, None
+        try:
+            return getattr(type(module), internals.MODULE_APPLY)(module, change, *args, **kwargs)
+        finally:
+            for name, parameter in module.named_parameters(recurse=False):
+                dtype = torch.float32 if parameter.dtype in _NARROW else parameter.dtype
+                if parameter.is_leaf:
+                    _set_grad_dtype(parameter, dtype)
+                if (grad := aside.get(name)) is not None and not grad.is_meta:
+                    parameter.grad = grad.to(parameter.device, dtype)
+
+
+def _after_load(module: nn.Module, _: object) -> None:
+    widen(module.parameters(recurse=False))
+
+
+def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
+    grad = parameter.grad
+    if parameter.grad_dtype is not dtype or (grad is not None and grad.dtype is not dtype):
+        parameter.grad = None
+        parameter.grad_dtype = dtype
+        parameter.grad = None if grad is None else grad.to(dtype)
+
+
+def _reset_grad_dtype(parameter: Tensor) -> None:
+    """Only a new tensor's `grad_dtype` follows its dtype through casts: try to swap one in."""
+    _set_grad_dtype(parameter, parameter.dtype)
+    has_hooks = internals.tensor_hooks(parameter) or internals.post_accumulate_hooks(parameter)
+    if type(parameter) is nn.Parameter and not has_hooks:
+        fresh = nn.Parameter(parameter.data, parameter.requires_grad)
+        fresh.grad = parameter.grad
+        vars(fresh).update(vars(parameter))
+        with contextlib.suppress(RuntimeError):  # something else holds it
+            torch.utils.swap_tensors(parameter, fresh)

@@ -1,0 +1,34 @@
+"""Which calls of a layer may record its fused backward. Any other makes stock's operations."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch_internals as internals
+from .._grads._destination import is_plain
+
+
+def is_eager_call(input: Tensor, weight: Tensor) -> bool:
+    """Eager, recorded for reverse mode alone, and on plain tensors."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and torch.is_grad_enabled()
+        and internals.allow_fusing()
+        and is_plain(input)
+        and is_plain(weight)
+        and not input.is_nested
+        and not internals.in_functorch()
+        and not internals.in_forward_mode()
+        and not internals.in_jit_trace()
+    )
+
+
+def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether torch.compile is tracing a call on parameters, which its backward can find again."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and torch.is_grad_enabled()
+        and internals.allow_fusing()
+        and not input.is_nested
+        and type(weight) is nn.Parameter
+        and (bias is None or type(bias) is nn.Parameter)
+    )

@@ -1,0 +1,164 @@
+"""Every private torch name that we use, each with its reason.
+
+A newer torch may have dropped one. Importing the package still works then: the layers ask
+`allow_fusing`, and hand every gradient to autograd. Only a call of the missing name raises.
+The `torch._foreach_*` operators are documented, and are not listed.
+"""
+
+import functools
+import operator
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+missing: list[str] = []
+
+
+def _find(path: str, stand_in: Any = None) -> Any:
+    """`torch.<path>`. If it is gone: `stand_in`, or else a function that raises."""
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        missing.append(f"torch.{path}")
+
+    def gone(*_: object, **__: object) -> Any:
+        raise RuntimeError(
+            f"this needs torch.{path}, which torch {torch.__version__} does not have. Upgrade "
+            "fused_wgrad, or use an older torch."
+        )
+
+    return gone if stand_in is None else stand_in
+
+
+def _tensor_attribute(name: str) -> Callable[[Tensor], Any]:
+    _find(f"Tensor.{name}")
+    return lambda tensor: getattr(tensor, name, None)
+
+
+def allow_fusing() -> bool:
+    """Whether this torch has every name. If not, it warns once."""
+    if missing and not torch.compiler.is_dynamo_compiling():
+        _warn_of_missing_names()
+    return not missing
+
+
+@functools.cache
+def _warn_of_missing_names() -> None:
+    warnings.warn(
+        f"fused_wgrad: torch {torch.__version__} does not have {', '.join(missing)}, so gradients "
+        "go through autograd and are not fused. They are still right. Upgrade fused_wgrad.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+# What the running backward pass is doing. Torch's own checkpointing asks the same.
+will_engine_execute = _find("_C._will_engine_execute_node")
+running_node = _find("_C._current_autograd_node")
+running_pass = _find("_C._current_graph_task_id")  # -1 outside backward
+has_device_threads = _find("_C._is_multithreading_enabled")
+
+# Whatever traces, transforms or watches a call must see the operations that stock makes.
+in_functorch = _find("_C._are_functorch_transforms_active")
+in_jit_trace = _find("_C._is_tracing") if hasattr(torch.jit, "trace") else lambda: False
+in_function_mode = _find("_C._is_torch_function_mode_enabled")
+dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+_find("autograd.forward_ad._current_level")
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def packs_saved_tensors() -> bool:
+    """Whether checkpointing or offloading has hooked the tensors that autograd saves."""
+    return _saved_tensor_hooks(False) is not None
+
+
+def in_compiled_autograd() -> bool:
+    """It runs the graph in the engine's place, and the engine then says that no node will run."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
+
+
+# What a tensor is, where no public name says.
+has_storage = _find("_C._has_storage", lambda tensor: False)  # vmap's wrappers have none
+is_zero_tensor = _find("Tensor._is_zerotensor", lambda tensor: False)  # zeros with no memory
+is_fake = _find("_subclasses.fake_tensor.is_fake", lambda tensor: False)
+version_of = _tensor_attribute("_version")
+base_of = _tensor_attribute("_base")
+tensor_hooks = _tensor_attribute("_backward_hooks")
+post_accumulate_hooks = _tensor_attribute("_post_accumulate_grad_hooks")
+_use_count = _find("_C._storage_Use_Count")
+_find("UntypedStorage._cdata")
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of one storage, even while FSDP has freed its memory."""
+    return tensor.untyped_storage()._cdata
+
+
+def storage_users(tensor: Tensor) -> int:
+    return _use_count(storage_id(tensor))
+
+
+# Copy-on-write, whose end shows a write that left the version alone.
+lazy_clone = _find("_lazy_clone")
+is_copy_on_write = _find("_C._is_cow_tensor")
+
+# torch.einsum less its Python, for a cast through autocast's cache.
+einsum = _find("_C._VariableFunctions.einsum", torch.einsum)
+
+# Every cast and move of a module goes through this method, and there is no hook on it.
+MODULE_APPLY = "_apply"
+_find(f"nn.Module.{MODULE_APPLY}")
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dict, which a copy has rebuilt before the module's other attributes."""
+    return module._parameters
+
+
+def load_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """A hook's handle does not last through pickling."""
+    return module._load_state_dict_post_hooks
+
+
+# torch.accelerator.current_stream, less the parsing of its argument. It runs twice a parameter.
+current_stream = _find("_C._accelerator_getStream")
+
+# torch.compiler.disable would import Dynamo with this package, which takes seconds.
+never_compiled = _find("_disable_dynamo", torch.compiler.disable)
+
+# The one GEMM over groups of rows that reads its offsets on the GPU.
+grouped_mm = _find("_grouped_mm")
+
+# The GPU architectures that torch was built for, without waking the GPU. CPU builds have none.
+built_architectures = getattr(torch._C, "_cuda_getArchFlags", lambda: None)
+
+# A dynamic loss scale's update, on the device. GradScaler keeps its own to itself.
+update_loss_scale = _find("_amp_update_scale_")
+
+_ordered_effect = _find("_library.effects.EffectType.ORDERED")
+
+
+def keep_in_graph(operator: Any) -> None:
+    """Makes the compiler neither drop, merge nor reorder an operator that returns nothing."""
+    if not missing:
+        operator.register_effect(_ordered_effect)
+
+
+def hide_from_dynamo(hook: Callable[..., Any]) -> None:
+    """As `never_compiled`, but it does not import Dynamo even when `hook` is called."""
+    if not missing:
+        _set_strategy(hook.__code__, _strategy(_skip_frame, _skip_frame))
+
+
+_skip_frame = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
+_strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")

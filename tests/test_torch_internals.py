@@ -1,0 +1,199 @@
+"""Each private torch name does what we use it for. Needs only torch and pytest."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge, save_on_cpu
+from torch.utils.flop_counter import FlopCounterMode
+
+from fused_wgrad import _torch_internals as internals
+
+
+def during_backward(ask, start=lambda output: output.backward()):
+    answers = []
+    output = torch.ones((), requires_grad=True) * 2
+    output.grad_fn.register_prehook(lambda _: answers.append(ask(output)))
+    start(output)
+    return answers[0]
+
+
+def test_this_torch_has_every_name():
+    assert internals.missing == []
+    assert internals.allow_fusing()
+
+
+def test_the_engine_says_which_accumulators_will_run():
+    wanted, other = (torch.ones((), requires_grad=True) for _ in range(2))
+    nodes, answers = [get_gradient_edge(leaf).node for leaf in (wanted, other)], []
+    output = wanted * other
+    output.register_hook(lambda _: answers.extend(map(internals.will_engine_execute, nodes)))
+    output.backward(inputs=[wanted], retain_graph=True)
+    assert answers == [True, False]
+    with pytest.raises(RuntimeError, match="leaf"):
+        torch.autograd.grad(output, wanted)
+
+
+def test_the_running_node_and_pass_are_known():
+    assert during_backward(lambda output: internals.running_node() is output.grad_fn)
+    first, second = (during_backward(lambda _: internals.running_pass()) for _ in range(2))
+    assert internals.running_pass() == -1 < first < second
+
+
+def test_compiled_autograd_is_noticed():
+    from torch._dynamo import compiled_autograd
+
+    assert compiled_autograd.in_compiled_autograd_region is False
+    assert not during_backward(lambda _: internals.in_compiled_autograd())
+
+
+@pytest.mark.parametrize(
+    "name, context",
+    [
+        ("has_device_threads", lambda: torch.autograd.set_multithreading_enabled(False)),
+        ("in_function_mode", lambda: torch.device("cpu")),
+        ("dispatch_mode_count", lambda: FlopCounterMode(display=False)),
+        ("in_forward_mode", torch.autograd.forward_ad.dual_level),
+        ("packs_saved_tensors", save_on_cpu),
+    ],
+)
+def test_a_context_is_noticed(name, context):
+    ask = getattr(internals, name)
+    outside = bool(ask())
+    with context():
+        assert bool(ask()) != outside
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_and_traces_are_noticed():
+    seen = []
+
+    def look(x):
+        seen.append((internals.in_functorch(), internals.in_jit_trace(), internals.has_storage(x)))
+        return x + 1
+
+    look(torch.ones(2))
+    torch.vmap(look)(torch.ones(2))
+    assert seen == [(False, False, True), (True, False, False)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        torch.jit.trace(look, torch.ones(2), check_trace=False)
+        assert seen[2:] == [(False, True, True)]
+
+
+def test_zero_and_fake_tensors_are_told_from_real_ones():
+    real = torch.zeros(2)
+    assert internals.is_zero_tensor(torch._efficientzerotensor(2))
+    assert internals.is_fake(torch._subclasses.FakeTensorMode().from_tensor(real))
+    assert not internals.is_zero_tensor(real) and not internals.is_fake(real)
+
+
+def test_views_share_a_version_a_base_and_a_storage():
+    flat = torch.zeros(4)
+    idle = internals.storage_users(flat)
+    view = flat[2:]
+    flat.add_(1)
+    assert internals.version_of(view) == 1 and internals.base_of(view) is flat
+    assert internals.storage_id(view) == internals.storage_id(flat)
+    assert internals.storage_users(flat) == idle + 1
+
+
+def test_hooks_are_listed():
+    layer = nn.Linear(1, 1)
+    layer.weight.register_hook(print)
+    layer.weight.register_post_accumulate_grad_hook(repr)
+    layer.register_load_state_dict_post_hook(divmod)
+    assert list(internals.tensor_hooks(layer.weight).values()) == [print]
+    assert list(internals.post_accumulate_hooks(layer.weight).values()) == [repr]
+    assert list(internals.load_hooks(layer).values()) == [divmod]
+    assert not internals.tensor_hooks(layer.bias)
+
+
+def test_a_parent_casts_a_child_through_one_method():
+    child, calls = nn.Linear(1, 1), []
+    vars(child)[internals.MODULE_APPLY] = calls.append
+    nn.Sequential(child).half().to_empty(device="cpu")
+    assert len(calls) == 2
+    assert internals.own_parameters(child)["weight"] is child.weight
+
+
+def test_a_write_through_data_ends_copy_on_write():
+    tensor = torch.zeros(2)
+    internals.lazy_clone(tensor)
+    assert internals.is_copy_on_write(tensor)
+    tensor.data.add_(1)
+    assert not internals.is_copy_on_write(tensor)
+
+
+def test_einsum_casts_through_autocasts_cache():
+    weight = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        first, second = (internals.einsum("...->...", (weight,)) for _ in range(2))
+    assert first.equal(weight) and first.data_ptr() == second.data_ptr()
+
+
+@pytest.mark.gpu
+def test_the_current_stream_is_found():
+    with torch.Stream() as stream:
+        assert internals.current_stream(stream.device_index) == stream
+
+
+def test_the_architectures_are_those_of_the_build():
+    assert ("sm_" in (internals.built_architectures() or "")) == (torch.version.cuda is not None)
+
+
+def test_grouped_mm_takes_each_groups_end():
+    rows, matrices = torch.ones(16, 8).bfloat16(), torch.ones(2, 8, 8).bfloat16()
+    matrices[1] = 2
+    product = internals.grouped_mm(rows, matrices, torch.tensor([4, 16], dtype=torch.int32))
+    assert product[:, 0].tolist() == [8] * 4 + [16] * 12
+
+
+def test_an_overflow_shrinks_a_loss_scale():
+    scale = torch.full((1,), 8.0)
+    internals.update_loss_scale(scale, torch.zeros(1, dtype=torch.int32), torch.ones(1), 2, 0.5, 9)
+    assert scale == 4
+
+
+def test_the_compiler_keeps_an_effect_and_skips_what_is_hidden():
+    calls = []
+
+    @torch.library.custom_op("fused_wgrad_test::note", mutates_args=())
+    def note(x: torch.Tensor) -> None:
+        calls.append("effect")
+
+    note.register_fake(lambda x: None)
+    internals.keep_in_graph(note)
+
+    def hidden(x):
+        calls.append(torch.compiler.is_dynamo_compiling())
+        return x + 1
+
+    torch.compile(lambda x: (note(x), x + 1)[1], backend="aot_eager")(torch.ones(1))
+    torch.compile(lambda x: internals.never_compiled(hidden)(x), backend="eager")(torch.ones(1))
+    internals.hide_from_dynamo(hidden)
+    torch.compile(hidden, backend="eager")(torch.ones(1))
+    assert calls == ["effect", False, False]
+
+
+WITHOUT_NAMES = """
+import warnings
+import torch
+
+del torch._C._will_engine_execute_node, torch._C._current_autograd_node, torch._lazy_clone
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import fused_wgrad as fw
+
+    layer = fw.convert(torch.nn.Linear(4, 4).bfloat16(), grad_dtype=torch.float32)
+    for _ in range(2):
+        layer(torch.ones(3, 4).bfloat16()).sum().backward()
+assert layer.weight.grad.dtype is torch.float32 and layer.weight.grad.eq(6).all()
+(ours,) = [str(w.message) for w in caught if "fused_wgrad" in str(w.message)]
+assert "_will_engine_execute_node" in ours and "not fused" in ours
+"""
+
+
+def test_a_missing_name_means_autograds_route_and_one_warning():
+    subprocess.run([sys.executable, "-c", WITHOUT_NAMES], check=True)
