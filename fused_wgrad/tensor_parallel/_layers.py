@@ -1,6 +1,8 @@
 """The two modules: their shards, and the checks that come before any collective."""
 
+import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -12,10 +14,14 @@ from .._grads import _sharding
 from .._grads._destination import is_plain
 from .._layers._autocast import autocast_operands
 from .._layers._linear import can_fuse, linear
-from . import _fused, _ordinary
+from . import _checkpoint, _fused, _ordinary
 from ._plan import make_plan
+from ._split import Split
 
 LayerT = TypeVar("LayerT", bound="_ParallelLinear")
+
+# Parametrizations and pruning keep a weight or a bias under other names.
+_TENSOR_NAME = re.compile(r"(?:parametrizations\.)?(weight|bias)(?:\.original\d*|_orig|_mask)?")
 
 
 class _ParallelLinear(nn.Module):
@@ -59,6 +65,8 @@ class _ParallelLinear(nn.Module):
         )
         self.reset_parameters()
         _sharding.split_layers.add(self)
+        if group.size() > 1:
+            _checkpoint.describe_shards(self)
 
     @classmethod
     def from_linear(
@@ -100,12 +108,18 @@ class _ParallelLinear(nn.Module):
         super().__setstate__(state)
         _sharding.split_layers.add(self)  # a copy is made without __init__
 
+    def _splits(self) -> Iterator[tuple[str, Tensor, Split]]:
+        """Each tensor that is this rank's part of a larger one, with its name."""
+        if self._plan.transport.size == 1:
+            return
+        for name, tensor in itertools.chain(self.named_parameters(), self.named_buffers()):
+            found = _TENSOR_NAME.fullmatch(name)
+            dim = self._split_dims.get(found[1]) if found else None
+            if dim is not None and dim < tensor.dim():
+                yield name, tensor, Split(self._plan.group, dim)
+
     def _shards(self) -> Iterator[tuple[Tensor, "dist.ProcessGroup"]]:
-        for name, parameter in self.named_parameters():
-            # Parametrizations and pruning keep the trained tensor under another name.
-            name = name.removeprefix("parametrizations.").removesuffix(".original")
-            if name.removesuffix("_orig") in self._split_dims:
-                yield parameter, self._plan.group
+        return ((tensor, split.group) for _, tensor, split in self._splits())
 
     # Streams and in-place gradients are chosen at run time, so the layer is a graph break.
     @torch._disable_dynamo

@@ -42,6 +42,8 @@ def make_plan(
         )
     if transport not in _TRANSPORTS:
         raise ValueError(f"transport is {transport!r}: expected one of {tuple(_TRANSPORTS)}")
+    if not hasattr(overlap, "__bool__"):  # numbers and None have it, and a schedule's name has not
+        raise ValueError(f"overlap is {overlap!r}: expected True or False")
     if type(sm_margin) is not int or sm_margin < 0:
         raise ValueError(f"sm_margin is {sm_margin!r}: expected a number of SMs, zero or more")
     if chunks is not None and (type(chunks) is not int or chunks < 1):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from parallel_cases import layers, ordering
+from parallel_cases import checkpoints, layers, ordering
 from parallel_cases.setting import Setting
 from parallel_cases.simulation import simulate_symmetric_memory
 
@@ -34,7 +34,18 @@ AUTOGRAD = [
 ]
 MODULES = [
     layers.shards_are_known_after_their_parameters_are_replaced,
+    layers.overlap_takes_any_truth_value,
     layers.new_layers_have_distinct_shards_and_one_bias,
+]
+CHECKPOINTS = [
+    checkpoints.a_checkpoint_holds_the_whole_model_by_every_route,
+    checkpoints.whole_tensors_load_and_are_gathered,
+    checkpoints.state_dict_still_holds_plain_shards,
+    checkpoints.pruned_and_parametrized_shards_are_saved_whole,
+]
+RESHARDING = [
+    checkpoints.training_resumes_on_another_number_of_ranks,
+    checkpoints.shards_that_fsdp_shards_again_are_saved_whole,
 ]
 GUARDS = [
     layers.wrong_arguments_raise_before_any_transfer,
@@ -66,13 +77,24 @@ ON_GLOO = RESULTS + AUTOGRAD + MODULES + GUARDS + SIMULATED_STREAMS
 GROUP, SYMMETRIC = "process_group", "symmetric_memory"
 # For each (device, backend, ranks), the cases of each transport.
 WORLDS = {
-    ("cpu", "gloo", 1): {GROUP: RESULTS + AUTOGRAD + MODULES},
+    ("cpu", "gloo", 1): {GROUP: RESULTS + AUTOGRAD + MODULES + CHECKPOINTS[:3]},
     ("cpu", "gloo", 2): {
-        GROUP: [*ON_GLOO, layers.func_grad_and_compile_match, layers.the_example_learns],
+        GROUP: [
+            *ON_GLOO,
+            *CHECKPOINTS,
+            layers.func_grad_and_compile_match,
+            layers.the_example_learns,
+        ],
         SYMMETRIC: SHARED_FILES,
     },
-    ("cpu", "gloo", 4): {GROUP: ON_GLOO + SUBGROUPS, SYMMETRIC: SHARED_FILES + SUBGROUPS},
-    ("cuda", "nccl", 2): {GROUP: RESULTS + AUTOGRAD + REAL_STREAMS, SYMMETRIC: RESULTS[:1]},
+    ("cpu", "gloo", 4): {
+        GROUP: ON_GLOO + SUBGROUPS + RESHARDING,
+        SYMMETRIC: SHARED_FILES + SUBGROUPS,
+    },
+    ("cuda", "nccl", 2): {
+        GROUP: RESULTS + AUTOGRAD + CHECKPOINTS[:1] + REAL_STREAMS,
+        SYMMETRIC: RESULTS[:1],
+    },
     ("cuda", "gloo", 2): {SYMMETRIC: RESULTS + REAL_STREAMS, GROUP: RESULTS[:1]},
 }
 
@@ -98,7 +120,7 @@ def run_cases(rank, world, folder):
             if (device, transport) == ("cpu", SYMMETRIC):
                 stack.enter_context(simulate_symmetric_memory(folder))
             try:
-                case(Setting(dist.group.WORLD, device, transport))
+                case(Setting(dist.group.WORLD, device, transport, Path(folder, name)))
             except (Exception, pytest.fail.Exception):
                 report = f"rank {rank}: {traceback.format_exc()}"
         Path(folder, f"{name}.{rank}").write_text(report)

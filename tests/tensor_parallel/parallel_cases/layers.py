@@ -197,6 +197,12 @@ def new_layers_have_distinct_shards_and_one_bias(setting):
     assert torch.equal(row.bias, torch.zeros(40, device=setting.device))
 
 
+def overlap_takes_any_truth_value(setting):
+    for value in (True, False, 1, 0, None, torch.tensor(True)):
+        layer = RowParallelLinear(8, 8, overlap=value, **setting.options)
+        assert f"overlap={bool(value)}" in repr(layer)
+
+
 def wrong_arguments_raise_before_any_transfer(setting):
     options = {**setting.options, "device": setting.device}
     column = ColumnParallelLinear(8, 8, sequence_parallel=True, **options)
@@ -214,6 +220,10 @@ def wrong_arguments_raise_before_any_transfer(setting):
         "chunks is 0": lambda: RowParallelLinear(8, 8, chunks=0, **options),
         "only a RowParallelLinear": lambda: ColumnParallelLinear(8, 8, chunks=2, **options),
         "sm_margin is -1": lambda: ColumnParallelLinear(8, 8, sm_margin=-1, **options),
+        "overlap is 'single_gemm'": lambda: RowParallelLinear(
+            8, 8, overlap="single_gemm", **options
+        ),
+        "overlap is 'False'": lambda: ColumnParallelLinear(8, 8, overlap="False", **options),
         "transport is 'mpi'": lambda: ColumnParallelLinear(8, 8, group=group, transport="mpi"),
         "group is None": lambda: ColumnParallelLinear(8, 8, group=None),
         "linear is a ReLU": lambda: ColumnParallelLinear.from_linear(nn.ReLU(), group=group),

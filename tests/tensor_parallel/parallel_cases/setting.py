@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ class Setting:
     group: dist.ProcessGroup
     device: str
     transport: str
+    folder: Path  # the same on every rank
 
     @property
     def size(self):
