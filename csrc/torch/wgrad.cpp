@@ -5,21 +5,31 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <vector>
 
 namespace fused_wgrad {
 namespace {
 
+// Ranks that compute the same gradient must choose the same kernel, which timing does not promise.
+std::atomic<bool> tunes_only_on_request{false};
+thread_local bool tuning_is_requested = false;
+
+WgradProblem with_tuning_rule(WgradProblem problem) {
+  problem.deterministic |= tunes_only_on_request && !tuning_is_requested;
+  return problem;
+}
+
 int bound_wgrad(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
                 const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
                 int backend, int sm_margin) {
   const Call call(main_grad.device());
   const Tensor input_rows = with_rows(input), grad_output_rows = with_rows(grad_output);
-  const Outcome outcome =
-      wgrad(problem_of(input_rows, grad_output_rows, main_grad, overwrite, sm_margin),
-            {pointer<float>(bias_grad), pointer<float>(sq_norm)}, static_cast<Backend>(backend),
-            call.context);
+  const Outcome outcome = wgrad(
+      with_tuning_rule(problem_of(input_rows, grad_output_rows, main_grad, overwrite, sm_margin)),
+      {pointer<float>(bias_grad), pointer<float>(sq_norm)}, static_cast<Backend>(backend),
+      call.context);
   if (outcome != Outcome::kUnsupported) mark_written(main_grad);
   if (outcome == Outcome::kWithExtras) {
     mark_written(bias_grad);
@@ -120,6 +130,8 @@ void bind_wgrad(py::module_& module) {
   module.def("wgrad", torch::wrap_pybind_function(bound_wgrad));
   module.def("wgrad_if_usual", torch::wrap_pybind_function(bound_wgrad_if_usual));
   module.def("grouped_wgrad", torch::wrap_pybind_function(bound_grouped_wgrad));
+  module.def("tune_only_on_request", [] { tunes_only_on_request = true; });
+  module.def("request_tuning", [](bool requested) { tuning_is_requested = requested; });
 }
 
 }  // namespace fused_wgrad

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -21,6 +22,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _module: ModuleType | None = None
 _failure: str | None = None
 _lock = threading.Lock()
+_settings: list[Callable[[ModuleType], None]] = []
 
 
 def default_backend() -> str:
@@ -63,6 +65,15 @@ def if_loaded() -> ModuleType | None:
     return _module
 
 
+def when_loaded(setting: Callable[[ModuleType], None]) -> None:
+    """Applies `setting` to the extension before its next use, without compiling it."""
+    with _lock:
+        if _module is None:
+            _settings.append(setting)
+        else:
+            setting(_module)
+
+
 def load() -> ModuleType:
     """The extension, compiled first if need be."""
     global _module, _failure
@@ -72,7 +83,10 @@ def load() -> ModuleType:
         if _module is None and _failure is None:
             try:
                 built = _compile.find_binary(visible_architectures())
-                _module = import_binary(built or _compile.build(first_use_architectures()))
+                module = import_binary(built or _compile.build(first_use_architectures()))
+                for setting in _settings:
+                    setting(module)
+                _module = module
             except (BuildError, ImportError) as error:
                 _failure = str(error)
         if _module is None:

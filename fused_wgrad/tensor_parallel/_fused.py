@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._grads._backward import parameter_gradients
 from .._kernels._reference import as_rows
-from . import _algorithms, _ordinary
+from . import _algorithms, _ordinary, _replicas
 from ._algorithms import matmul
 from ._plan import Plan
 
@@ -27,9 +27,18 @@ def _accumulate(
 ) -> Gradients:
     accumulators = [node for node, _ in ctx.next_functions[2:4]]
     for_bias = None if bias is None else accumulators[1]
-    return parameter_gradients(
-        input, grad_output, ctx.weight, bias, accumulators[0], for_bias, sm_margin=sm_margin
-    )
+    with _replicas.tuned(ctx.weight):
+        return parameter_gradients(
+            input, grad_output, ctx.weight, bias, accumulators[0], for_bias, sm_margin=sm_margin
+        )
+
+
+def _accumulate_replica(ctx: Any, input: Tensor, grad_output: Tensor) -> Tensor | None:
+    """A row layer's bias. The GEMM would sum it in the order of the kernel that this rank chose."""
+    if ctx.bias is None:
+        return None
+    accumulator, _ = ctx.next_functions[3]
+    return parameter_gradients(input, grad_output, ctx.weight, ctx.bias, None, accumulator)[1]
 
 
 def _shaped(rows: Tensor, input: Tensor, times: int = 1, over: int = 1) -> Tensor:
@@ -128,8 +137,9 @@ class Row(torch.autograd.Function):
             grad_input = product.view(input.shape)
         else:
             whole = _ordinary.spread(rows, plan)
+        grad_weight, _ = _accumulate(ctx, input, whole, None)
         # Every rank now has every token's row, so the bias's gradient is whole with no reduction.
-        return grad_input, None, *_accumulate(ctx, input, whole, ctx.bias), None
+        return grad_input, None, grad_weight, _accumulate_replica(ctx, input, whole), None
 
 
 def _differentiable(ctx: Any, operand: Tensor) -> Tensor:

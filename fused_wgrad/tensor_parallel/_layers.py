@@ -14,7 +14,7 @@ from .._grads import _sharding
 from .._grads._destination import is_plain
 from .._layers._autocast import autocast_operands
 from .._layers._linear import can_fuse, linear
-from . import _checkpoint, _fused, _ordinary
+from . import _checkpoint, _fused, _ordinary, _replicas
 from ._plan import make_plan
 from ._split import Split
 
@@ -67,6 +67,7 @@ class _ParallelLinear(nn.Module):
         _sharding.split_layers.add(self)
         if group.size() > 1:
             _checkpoint.describe_shards(self)
+            _replicas.stop_tuning()
 
     @classmethod
     def from_linear(

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from parallel_cases import checkpoints, layers, ordering
+from parallel_cases import checkpoints, layers, ordering, replicas
 from parallel_cases.setting import Setting
 from parallel_cases.simulation import simulate_symmetric_memory
 
@@ -65,6 +65,10 @@ REAL_STREAMS = [
     ordering.a_trace_shows_each_transfer_on_its_own_stream_before_its_gemm,
     layers.a_captured_step_replays_on_new_inputs,
 ]
+KERNEL_CHOICES = [
+    replicas.a_row_layers_bias_is_the_same_on_different_back_ends,
+    replicas.only_shards_are_tuned,
+]
 SUBGROUPS = [layers.subgroups_work_beside_data_and_pipeline_parallelism]
 SHARED_FILES = [
     *RESULTS[:2],
@@ -82,6 +86,7 @@ WORLDS = {
         GROUP: [
             *ON_GLOO,
             *CHECKPOINTS,
+            replicas.a_row_layers_bias_does_not_depend_on_the_gemm,
             layers.func_grad_and_compile_match,
             layers.the_example_learns,
         ],
@@ -92,7 +97,7 @@ WORLDS = {
         SYMMETRIC: SHARED_FILES + SUBGROUPS,
     },
     ("cuda", "nccl", 2): {
-        GROUP: RESULTS + AUTOGRAD + CHECKPOINTS[:1] + REAL_STREAMS,
+        GROUP: RESULTS + AUTOGRAD + CHECKPOINTS[:1] + REAL_STREAMS + KERNEL_CHOICES,
         SYMMETRIC: RESULTS[:1],
     },
     ("cuda", "gloo", 2): {SYMMETRIC: RESULTS + REAL_STREAMS, GROUP: RESULTS[:1]},
