@@ -14,9 +14,11 @@ InvScale = Tensor | float | None
 # Torch's CPU norm adds in one long chain, which drifts on large tensors. Short rows do not.
 _ROW = 512
 _SMALL = 16 * _ROW
+_BF16_ROW = 4 * _ROW  # a bf16's square has 16 bits, so fp32 adds more of them before it rounds
 # A widened copy of this many elements stays in the CPU's cache.
 _BLOCK = 512 * _ROW
 _TOKEN_GRAIN = 64
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -90,14 +92,31 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
+def _sums_of_squares(rows: Tensor) -> Tensor:
+    """In fp32, with no widened copy of the bf16 rows, which would take longer than the sum.
+
+    Torch has one CPU kernel that can: the gradient of batch norm's weight is the sum of `dy * x`.
+    """
+    ones, channels = rows.new_ones(len(rows), dtype=torch.float32), rows.contiguous()[None]
+    mean, wanted = torch.zeros_like(ones), [False, True, False]
+    return torch.ops.aten.native_batch_norm_backward(
+        channels, channels, ones, None, None, mean, ones, True, 0.0, wanted
+    )[1]
+
+
 def _row_norms(tensor: Tensor, order: float, inv_scale: InvScale) -> Tensor:
     """A short vector that has the same norm as a large tensor."""
     tensor = in_memory_order(tensor)
-    rest = tensor.numel() % _ROW
+    is_cpu_bf16 = tensor.is_cpu and tensor.dtype is torch.bfloat16 and type(tensor) in _PLAIN
+    in_one_pass = is_cpu_bf16 and order == 2 and inv_scale is None
+    row = _BF16_ROW if in_one_pass else _ROW
+    rest = tensor.numel() % row
     if rest:
         whole, tail = tensor.reshape(-1).split([tensor.numel() - rest, rest])
         return torch.cat([_row_norms(whole, order, inv_scale), _widened(tail, inv_scale).abs()])
-    rows = tensor.reshape(-1, _ROW)
+    rows = tensor.reshape(-1, row)
+    if in_one_pass:
+        return _sums_of_squares(rows).sqrt()
     if inv_scale is None and rows.element_size() >= 4:
         return vector_norm(rows, order, 1)
     if rows.numel() <= _BLOCK or not rows.is_cpu:

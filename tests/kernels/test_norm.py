@@ -93,6 +93,16 @@ def test_empty_list(device):
     )
 
 
+@pytest.mark.parametrize("value", [0.1, 1.9921875, 2.0**-40, math.inf, math.nan])
+def test_many_equal_bf16_values_do_not_drift(device, value):
+    tensor = torch.full((2**20 + 5,), value, dtype=BF16, device=device)
+    with torch.autocast(device, BF16):
+        total = fw.l2_norm([torch.nn.Parameter(tensor)]).total
+    torch.testing.assert_close(
+        total.double(), tensor[0].double() * len(tensor) ** 0.5, rtol=1e-6, atol=0, equal_nan=True
+    )
+
+
 def test_fp16_near_its_largest_value(device):
     check([torch.full((size,), 65504.0, dtype=FP16, device=device) for size in (5, 100_000)])
 
