@@ -57,8 +57,37 @@ def column_parallel_linear_accumulates(rank):
             assert_matches(main_grad, expected, dtype)
 
 
-def test_column_parallel_linear_runs_on_the_cpu():
-    run_on_ranks(2, column_parallel_linear_accumulates)
+def the_documented_flags_are_needed():
+    """Each turns off a default of pretrain_gpt.py that needs a kernel with no stand-in."""
+    from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+    from megatron.core.models.gpt import gpt_layer_specs
+    from megatron.core.transformer import TransformerConfig
+
+    def first_norm(**settings):
+        config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=2, **settings)
+        norm = gpt_layer_specs.get_gpt_layer_local_spec().submodules.input_layernorm
+        return norm(config, hidden_size=8)
+
+    assert type(first_norm()) is torch.nn.LayerNorm
+    assert not gpt_layer_specs.HAVE_TE  # --transformer-impl local
+    with pytest.raises(AssertionError, match="persist_layer_norm"):  # --no-persist-layer-norm
+        first_norm(persist_layer_norm=True)
+    with pytest.raises(ImportError, match="softmax_cuda"):  # --no-masked-softmax-fusion
+        FusedScaleMaskSoftmax.get_batch_per_block(64, 64, 4, 4)
+    with pytest.raises(ValueError, match="apply_rope_fusion"):  # --no-rope-fusion
+        first_norm(apply_rope_fusion=True)
+    with pytest.raises(AssertionError, match="sequence parallel"):
+        first_norm(sequence_parallel=True, tensor_model_parallel_size=2)
+
+
+def on_the_cpu(rank):
+    column_parallel_linear_accumulates(rank)
+    if not any(map(importlib.util.find_spec, ("apex", "transformer_engine"))):
+        the_documented_flags_are_needed()
+
+
+def test_column_parallel_linear_runs_on_the_cpu_and_the_documented_flags_are_needed():
+    run_on_ranks(2, on_the_cpu)
 
 
 class CountingExtension:
