@@ -27,8 +27,8 @@ def has_gpu_torch() -> bool:
 def import_from_package(name: str) -> ModuleType:
     """One module, without running the package's `__init__`."""
     package = sys.modules.setdefault("fused_wgrad_setup", ModuleType("fused_wgrad_setup"))
-    package.__path__ = [str(ROOT / "fused_wgrad" / "_build")]
-    return importlib.import_module(f"fused_wgrad_setup.{name}")
+    package.__path__ = [str(ROOT / "fused_wgrad")]
+    return importlib.import_module(f"fused_wgrad_setup._build.{name}")
 
 
 def compile_extension() -> Path:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from .._torch_internals import built_architectures
 from ._host import BuildError, host_compiler, loaded_library
 
 HOPPER = "9.0"
@@ -118,7 +119,7 @@ def listed_architectures() -> list[str]:
 
 
 def torch_architectures() -> list[str]:
-    numbers = re.findall(r"sm_(\d+)(\d)", torch._C._cuda_getArchFlags() or "")
+    numbers = re.findall(r"sm_(\d+)(\d)", built_architectures() or "")
     return sorted({f"{major}.{minor}" for major, minor in numbers})
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from .._torch_internals import built_architectures
 from ._host import BuildError, host_compiler, loaded_library
 
 _COMPILERS = ("llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/amdclang++")
@@ -113,7 +114,7 @@ def listed_architectures() -> list[str]:
 
 
 def torch_architectures() -> list[str]:
-    return sorted(set(re.findall(r"gfx[0-9a-f]{3,}", torch._C._cuda_getArchFlags() or "")))
+    return sorted(set(re.findall(r"gfx[0-9a-f]{3,}", built_architectures() or "")))
 
 
 def runs_on(built: Sequence[str], device: str) -> bool:

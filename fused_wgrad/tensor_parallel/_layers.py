@@ -14,6 +14,7 @@ from .._grads import _sharding
 from .._grads._destination import is_plain
 from .._layers._autocast import autocast_operands
 from .._layers._linear import can_fuse, linear
+from .._torch_internals import never_compiled
 from . import _checkpoint, _fused, _ordinary, _replicas
 from ._plan import make_plan
 from ._split import Split
@@ -123,7 +124,7 @@ class _ParallelLinear(nn.Module):
         return ((tensor, split.group) for _, tensor, split in self._splits())
 
     # Streams and in-place gradients are chosen at run time, so the layer is a graph break.
-    @torch._disable_dynamo
+    @never_compiled
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, plan = self.weight, self.bias, self._plan
         self._check(input, weight)

@@ -60,7 +60,7 @@ def test_links_the_hipblaslt_and_runtime_that_torch_loaded():
 def test_architectures_are_the_users_else_the_gpus_else_torchs(monkeypatch):
     assert _toolchain.target_architectures() == ["gfx942"]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: "gfx908 gfx950", raising=False)
+    monkeypatch.setattr(_rocm, "built_architectures", lambda: "gfx908 gfx950")
     assert _toolchain.target_architectures() == ["gfx908", "gfx950"]
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a:xnack-;gfx1100 gfx90a")
     assert _toolchain.target_architectures() == ["gfx1100", "gfx90a"]
