@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import experts, gemm, norm, stacks, step, timing
-from .plot import plot
+from .plot import plot, plot_whole_step
 from .table import Table
 
 SUITES = {
@@ -45,6 +45,7 @@ def _write(results: dict[str, Any], folder: Path) -> None:
     (folder / "results.md").write_text("\n".join(page))
     machines = sorted({suite["machine"] for suite in results.values()})
     plot(tables, "; ".join(machines), folder / "results.png")
+    plot_whole_step(tables, "; ".join(machines), folder / "whole_step.png")
 
 
 def main() -> None:

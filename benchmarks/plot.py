@@ -1,4 +1,4 @@
-"""One picture of the main tables."""
+"""Two pictures: the main tables, and the whole step for the README."""
 
 from pathlib import Path
 
@@ -15,6 +15,16 @@ PANELS = {
     "L2 norm, GPU time": "floor",
     "Llama training step, autocast": "stock",
     "Llama training step, main_grad": "stock",
+}
+# The whole step's tables, and their headings in the picture.
+STEP_PANELS = {
+    "A whole step, the GPU's time": "GPU time of a step",
+    "A whole step, peak memory": "Peak memory",
+}
+_RECIPES = {
+    "autocast": ("Stock: fp32 weights under autocast", "#6b6b6b"),
+    "pure bf16": ("Stock: all in bf16, which is less accurate", "#c4c4c4"),
+    "ours": ("fused_wgrad: bf16 weights, fp32 gradients and state", "#0b5fd0"),
 }
 _RIVAL_STYLES = [("#8c8c8c", "s"), ("#e08a1e", "^"), ("#4a9d5b", "D"), ("#9467bd", "v")]
 
@@ -60,4 +70,36 @@ def plot(tables: list[Table], caption: str, path: Path) -> None:
     for index, table in enumerate(chosen):
         _draw(figure.add_subplot(grid[divmod(index, 2)]), table, PANELS[table.title])
     figure.suptitle(caption)
+    figure.savefig(path, dpi=90)
+
+
+def _draw_bars(axes: Axes, table: Table, labels: list[str]) -> None:
+    height = 0.8 / len(_RECIPES)
+    for place, (name, (legend, color)) in enumerate(_RECIPES.items()):
+        values = {
+            index + (place + 0.5) * height - 0.4: table.rows[label][name]
+            for index, label in enumerate(labels)
+            if name in table.rows.get(label, {})
+        }
+        bars = axes.barh(list(values), list(values.values()), height, color=color, label=legend)
+        axes.bar_label(bars, fmt="%.0f" if table.unit == "ms" else "%.1f", padding=3, fontsize=8)
+    axes.set_title(f"{STEP_PANELS[table.title]}, {table.unit}", loc="left", fontweight="bold")
+    axes.margins(x=0.1, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def plot_whole_step(tables: list[Table], caption: str, path: Path) -> None:
+    chosen = [table for table in tables if table.title in STEP_PANELS and table.rows]
+    if not chosen:
+        return
+    labels = list(chosen[0].rows)
+    figure = Figure(figsize=(11, 1.4 + 0.52 * len(labels)), layout="constrained")
+    panels = figure.subplots(1, len(chosen), sharey=True, squeeze=False)[0]
+    for axes, table in zip(panels, chosen, strict=True):
+        _draw_bars(axes, table, labels)
+    panels[0].set_yticks(range(len(labels)), ["\n".join(row.rsplit(", ", 1)) for row in labels])
+    panels[0].invert_yaxis()
+    handles, names = panels[0].get_legend_handles_labels()
+    figure.legend(handles, names, loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    figure.supxlabel(f"Rows give tokens x micro-batches. Shorter is better. {caption}", fontsize=9)
     figure.savefig(path, dpi=90)
