@@ -75,6 +75,14 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+_has_forward_gradients = _find("_C._is_fwd_grad_enabled")
+
+
+def in_function_forward() -> bool:
+    """Whether an autograd Function's forward is running. `no_grad` leaves forward mode on."""
+    return not _has_forward_gradients() and not torch.is_inference_mode_enabled()
+
+
 def packs_saved_tensors() -> bool:
     """Whether checkpointing or offloading has hooked the tensors that autograd saves."""
     return _saved_tensor_hooks(False) is not None
@@ -128,6 +136,24 @@ def load_hooks(module: torch.nn.Module) -> dict[int, Any]:
     """A hook's handle does not last through pickling."""
     return module._load_state_dict_post_hooks
 
+
+# A module's call, hooks included, goes through this method. `fuse_loss` puts a head's off.
+MODULE_CALL = "_call_impl"
+_find(f"nn.Module.{MODULE_CALL}")
+
+
+def result_hooks(module: torch.nn.Module) -> list[Any]:
+    """Those that are shown the module's result, or its gradient."""
+    kinds = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or result_hooks(module))
+
+
+# The functions of torch.nn.functional in which attention calls `linear`, besides its own.
+ATTENTION_PROJECTIONS = ("_in_projection", "_in_projection_packed")
 
 # torch.accelerator.current_stream, less the parsing of its argument. It runs twice a parameter.
 current_stream = _find("_C._accelerator_getStream")

@@ -82,6 +82,18 @@ def test_transforms_and_traces_are_noticed():
         assert seen[2:] == [(False, True, True)]
 
 
+def test_a_functions_forward_is_told_from_no_grad():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * internals.in_function_forward()
+
+    assert Asks.apply(torch.ones(()))
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            assert not internals.in_function_forward()
+
+
 def test_zero_and_fake_tensors_are_told_from_real_ones():
     real = torch.zeros(2)
     assert internals.is_zero_tensor(torch._efficientzerotensor(2))
@@ -116,6 +128,26 @@ def test_a_parent_casts_a_child_through_one_method():
     nn.Sequential(child).half().to_empty(device="cpu")
     assert len(calls) == 2
     assert internals.own_parameters(child)["weight"] is child.weight
+
+
+def test_a_modules_call_goes_through_one_method_and_its_hooks_are_listed():
+    layer = nn.Linear(1, 1)
+    assert not internals.has_call_hooks(layer)
+    layer.register_forward_pre_hook(divmod)
+    assert internals.has_call_hooks(layer) and not internals.result_hooks(layer)
+    layer.register_forward_hook(print)
+    layer.register_full_backward_pre_hook(repr)
+    layer.register_full_backward_hook(abs)
+    assert internals.result_hooks(layer) == [print, repr, abs]
+    vars(layer)[internals.MODULE_CALL] = str
+    assert layer(1) == "1"
+
+
+def test_attention_projects_in_the_functions_that_we_name():
+    functional = nn.functional
+    for name in internals.ATTENTION_PROJECTIONS:
+        assert name in functional.multi_head_attention_forward.__code__.co_names
+        assert "linear" in getattr(functional, name).__code__.co_names
 
 
 def test_a_write_through_data_ends_copy_on_write():

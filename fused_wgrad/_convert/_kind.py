@@ -58,6 +58,7 @@ class LayerKind(Kind):
     """
 
     fused: type[nn.Module]
+    is_public = False  # if so, pickles may name `fused`
 
     @abc.abstractmethod
     def stock(self) -> type[nn.Module] | None:
@@ -68,14 +69,22 @@ class LayerKind(Kind):
         return stock is not None and isinstance(module, stock)
 
     def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
-        stock = self.stock()
         if "forward" in vars(module) and _name_of_own_forward(module) is None:
             return "its forward has been replaced"
-        if stock is None or type(module).forward not in (stock.forward, self.fused.forward):
+        if not self.can_take_over(type(module).forward):
             return f"{type(module).__name__} has a forward of its own"
         if parametrize.is_parametrized(module):
             return "it is parametrized, so autograd must see its gradients"
         return None
+
+    def can_take_over(self, forward: Any) -> bool:
+        """Whether a class with this forward, switched or not, gives the same results with ours."""
+        stock = self.stock()
+        return stock is not None and forward in (stock.forward, self.fused.forward)
+
+    def class_members(self, original: type) -> dict[str, Any]:
+        """What the switched class of `original` has besides its bases."""
+        return {}
 
     def is_switched(self, module: nn.Module) -> bool:
         return isinstance(module, self.fused)
@@ -95,7 +104,7 @@ class LayerKind(Kind):
     def fused_class(self, original: type) -> type[nn.Module]:
         stock = self.stock()
         assert stock is not None
-        if original is stock and issubclass(self.fused, stock):
+        if original is stock and self.is_public:
             return self.fused
 
         def __reduce_ex__(module: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -106,7 +115,11 @@ class LayerKind(Kind):
 
         bases = (original, self.fused) if issubclass(self.fused, stock) else (self.fused, original)
         members = {"__reduce_ex__": __reduce_ex__, "_stock_class": original}
-        return type(original.__name__, bases, members)
+        return type(
+            original.__name__,
+            (self.fused,) if issubclass(self.fused, original) else bases,
+            members | self.class_members(original),
+        )
 
     def _stock_of(self, switched: type) -> type:
         if switched is self.fused:

@@ -6,18 +6,18 @@ from torch import nn
 
 from .._layers._linear import Linear, TransposedLinear
 from ._kind import LayerKind, Options
+from ._products import ProductKind
 
 
 class LinearKind(LayerKind):
     fused = Linear
+    is_public = True
 
     def stock(self) -> type[nn.Module]:
         return nn.Linear
 
-    def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
-        if type(parent) is nn.MultiheadAttention:
-            return "MultiheadAttention uses its weight without calling it"
-        return super().obstacle(module, parent)
+    def matches(self, module: nn.Module) -> bool:
+        return super().matches(module) and not ProductKind().matches(module)
 
     def is_switched(self, module: nn.Module) -> bool:
         return isinstance(module, Linear) or vars(module).get("cls_to_become") is Linear

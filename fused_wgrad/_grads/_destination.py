@@ -1,9 +1,6 @@
 """Where a parameter's gradient goes. A layer says what to add, and all the rest is decided here."""
 
-import enum
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -296,80 +293,3 @@ def _is_writable(grad: Tensor) -> bool:
 def _looks_for_nan() -> bool:
     """Anomaly mode checks only the gradients that autograd is given."""
     return torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-
-
-# What GroupedLinear still uses.
-class Route(enum.Enum):
-    UNWANTED = enum.auto()  # this backward pass does not need the gradient
-    ORDINARY = enum.auto()  # it must be returned to autograd
-
-
-@dataclass(slots=True)
-class InPlace:
-    """A buffer to accumulate into, or to overwrite. Call `commit` after writing."""
-
-    parameter: Tensor
-    buffer: Tensor
-    overwrite: bool
-    is_main_grad: bool
-    watch: _gradients.Watch | None = None
-
-    def commit(self) -> Tensor | None:
-        """Returns what autograd is to be given in place of the gradient."""
-        if not self.is_main_grad:
-            if self.overwrite:
-                self.parameter.grad = self.buffer
-            return None
-        if self.watch is None:
-            return _megatron.placeholder_gradient(self.parameter)
-        self.watch.note_write(self.buffer)
-        return None
-
-
-def exclusive(parameter: Tensor, accumulator: Node) -> AbstractContextManager[object]:
-    """To hold from `choose` to `commit`, in place of the lock that the accumulator would take.
-
-    Backward runs CPU nodes on each thread that calls it, but a GPU's nodes on one thread, unless
-    autograd's multithreading is off.
-    """
-    if accumulator is None or (not parameter.is_cpu and torch._C._is_multithreading_enabled()):
-        return nullcontext()
-    return accumulator.metadata.setdefault("fused_wgrad_lock", _threads.lock)
-
-
-def choose(parameter: Tensor, accumulator: Node, grad_output: Tensor) -> InPlace | Route:
-    """`accumulator` is the node that autograd would pass this parameter's gradient to."""
-    if accumulator is None:
-        return Route.UNWANTED
-    if not parameter.is_leaf or internals.in_compiled_autograd():
-        return Route.ORDINARY
-    try:
-        if not torch._C._will_engine_execute_node(accumulator):  # type: ignore[attr-defined]
-            return Route.UNWANTED
-    except RuntimeError:  # torch.autograd.grad asked for this very gradient
-        return Route.ORDINARY
-    if not parameter.requires_grad:  # frozen since the forward pass
-        return Route.UNWANTED
-
-    main_grad = _megatron.main_grad_of(parameter)
-    if main_grad is not None:
-        _ddp.refuse_main_grad(parameter)
-    creates_graph = torch.is_grad_enabled()
-    if creates_graph or parameter._backward_hooks or not is_plain(grad_output):
-        return Route.ORDINARY
-
-    if main_grad is not None:
-        chosen = InPlace(parameter, main_grad, _megatron.overwrites(parameter), is_main_grad=True)
-        if not _megatron.manages(parameter):
-            chosen.watch = _gradients.watch(parameter)
-            chosen.overwrite = chosen.overwrite or chosen.watch.stale
-    elif (grad := parameter.grad) is not None:
-        chosen = InPlace(parameter, grad, overwrite=False, is_main_grad=False)
-    else:
-        fresh = torch.empty_like(parameter, dtype=parameter.grad_dtype or parameter.dtype)
-        chosen = InPlace(parameter, fresh, overwrite=True, is_main_grad=False)
-    if not _takes(chosen.buffer.dtype, grad_output):
-        return Route.ORDINARY
-    if parameter.is_cuda:
-        _streams.before_write(parameter, accumulator)
-    return chosen

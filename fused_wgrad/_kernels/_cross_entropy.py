@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _torch_internals as internals
 from .._build import _extension
 
 # GEMMs are fast on a multiple of this many classes. cuBLAS can also silently leave out the classes
 # past one when it sums over them: csrc/core/blaslt/whole_grains.h.
 _CLASS_GRAIN = 64
-_REFERENCE_BLOCK = 2**24  # logits that the reference widens at a time
+# The logits that the reference widens at a time: few enough for a CPU's cache, or to fill a GPU.
+_CPU_BLOCK, _GPU_BLOCK = 2**18, 2**24
 
 
 class Formula(NamedTuple):
@@ -73,7 +75,7 @@ def to_gradient_(
     logits: Tensor, target: Tensor, normalizers: Tensor, grad_losses: Tensor, formula: Formula
 ) -> None:
     """Replaces the logits with their gradient."""
-    if _extension.serves(logits) and not grad_losses._is_zerotensor():
+    if _extension.serves(logits) and not internals.is_zero_tensor(grad_losses):
         grad_losses = grad_losses.resolve_neg()
         _extension.load().cross_entropy_backward(logits, target, normalizers, grad_losses, formula)
         return
@@ -82,7 +84,7 @@ def to_gradient_(
 
 
 def _blocks(logits: Tensor) -> Iterator[slice]:
-    step = max(_REFERENCE_BLOCK // logits.shape[1], 1)
+    step = max((_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // logits.shape[1], 1)
     return (slice(first, first + step) for first in range(0, len(logits), step))
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import _torch_internals as internals
 from .._build import _extension
 from . import _checks
 
@@ -27,7 +28,7 @@ def add_rows(
     if rows.numel() == 0 or table.numel() == 0:
         return
     places, order = places.long().sort(stable=True)
-    if _extension.serves(rows) and _extension.takes(table) and not rows._is_zerotensor():
+    if _extension.serves(rows) and _extension.takes(table) and not internals.is_zero_tensor(rows):
         _extension.load().add_rows(
             rows, table, places.contiguous(), order.contiguous(), skipped_place
         )
@@ -47,6 +48,16 @@ def _add_sorted_rows(rows: Tensor, places: Tensor, table: Tensor, skipped_place:
     else:
         sums.index_put_((run_starts,), rows, accumulate=True)
     table[inside] = (table[inside] + sums[run_starts]).to(table.dtype)  # a run's values are equal
+
+
+def row_sums(rows: Tensor, places: Tensor, height: int, skipped_place: int = -1) -> Tensor:
+    """What `add_rows` adds to a table of this height, from operations that autograd knows."""
+    unwanted = (places < 0) | (places >= height) | (places == skipped_place)
+    places = places.long().masked_fill(unwanted, height)
+    table = rows.new_zeros(height + 1, rows.shape[1])
+    if rows.is_cpu:
+        return table.index_add(0, places, rows)[:height]
+    return table.index_put((places,), rows, accumulate=True)[:height]
 
 
 def zero_rows_past(matrix: Tensor, ends: Tensor) -> Tensor:

@@ -17,6 +17,12 @@ def autocast_dtype(weight: Tensor) -> torch.dtype | None:
     return None
 
 
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take it."""
+    dtype = autocast_dtype(tensor)
+    return dtype if dtype is not None and tensor.dtype in _extension.KERNEL_DTYPES else tensor.dtype
+
+
 def kept_cast(weight: Tensor) -> Tensor | None:
     """For `reuse_casts`: an fp32 weight's cast under autocast, made anew only after a change."""
     dtype = autocast_dtype(weight) if weight.dtype is torch.float32 else None

@@ -22,6 +22,14 @@ def is_eager_call(input: Tensor, weight: Tensor) -> bool:
     )
 
 
+def is_plain_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """`is_eager_call`, whether gradients are on or off: for a layer with a forward of our own."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    with torch.enable_grad():
+        return is_eager_call(input, weight) and (bias is None or is_plain(bias))
+
+
 def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Whether torch.compile is tracing a call on parameters, which its backward can find again."""
     return (

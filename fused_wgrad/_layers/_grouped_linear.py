@@ -1,22 +1,31 @@
 """A layer of experts, whose backward accumulates all their gradients in one GEMM."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._grads import _destination, _ledger
-from .._grads._destination import InPlace, Route, is_plain
-from .._kernels import _checks, _grouped, _reference
-from ._autocast import autocast_operands
+from .. import _torch_internals as internals
+from .._build import _extension
+from .._grads._destination import Destination, is_plain
+from .._kernels import _checks, _grouped, _grouped_mm, _rows
+from . import _compiled
+from ._autocast import autocast_operands, compute_dtype, kept_cast
+from ._calls import is_compiled_call, is_plain_call
 
 
 class GroupedLinear(nn.Module):
-    """`num_groups` linear maps without bias. `weight` is `(num_groups, out_features, in_features)`.
+    """`num_groups` linear maps. `weight` is `(num_groups, out_features, in_features)`.
 
-    Call it as `layer(input, offs)`, with `(tokens, in_features)` sorted by group and each group's
-    end row. Rows past the last offset give zeros. Gradients go where `Linear` puts them.
+    Call it as `layer(input, offs)`, as you would `grouped_linear`.
     """
+
+    bias: nn.Parameter | None
+
+    # Set by `convert`.
+    _fuse_compiled = False
+    _reuse_casts = False
 
     def __init__(
         self,
@@ -25,6 +34,7 @@ class GroupedLinear(nn.Module):
         out_features: int,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         if min(num_groups, in_features, out_features) < 1:
@@ -35,123 +45,280 @@ class GroupedLinear(nn.Module):
         self.weight = nn.Parameter(
             torch.empty(num_groups, out_features, in_features, device=device, dtype=dtype)
         )
+        biases = nn.Parameter(self.weight.new_empty(num_groups, out_features)) if bias else None
+        self.register_parameter("bias", biases)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "bias"):  # pickled by 0.1.0
+            self.register_parameter("bias", None)
 
     def reset_parameters(self) -> None:
         """Each group as `nn.Linear` would be."""
         bound = self.in_features**-0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
 
     def extra_repr(self) -> str:
         names = ("num_groups", "in_features", "out_features")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        sizes = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return sizes if self.bias is None else f"{sizes}, bias=True"
 
     def forward(self, input: Tensor, offs: Tensor) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():  # backward decides at run time, outside the graph
-            return torch.compiler.disable(_grouped_linear)(input, self.weight, offs)
-        return _grouped_linear(input, self.weight, offs)
+        run = grouped_affine
+        if torch.compiler.is_dynamo_compiling() and not self._fuse_compiled:
+            run = torch.compiler.disable(run)  # it stays fused, outside the graph
+        options = self._fuse_compiled, self._reuse_casts
+        return run(input, self.weight, offs, self.bias, False, *options)
 
 
-def _grouped_linear(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
-    groups, _, in_features = weight.shape
+def grouped_linear(
+    input: Tensor,
+    weight: Tensor,
+    offs: Tensor | Sequence[int],
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
+) -> Tensor:
+    """`linear` for each group of consecutive rows, with a weight of its own. It follows autocast.
+
+    Args:
+        input: `(tokens, in_features)`, sorted by group.
+        weight: `(groups, out_features, in_features)`, or `(groups, in_features, out_features)` if
+            it is `transposed`.
+        offs: each group's end row. Rows past the last give zeros. Offsets on the host are checked,
+            and those on the GPU are clamped.
+        bias: `(groups, out_features)`.
+    """
+    return grouped_affine(input, weight, offs, bias, transposed, False, False)
+
+
+def grouped_affine(
+    input: Tensor,
+    weight: Tensor,
+    offs: Tensor | Sequence[int],
+    bias: Tensor | None,
+    transposed: bool,
+    fuse_compiled: bool,
+    reuse_casts: bool,
+) -> Tensor:
+    """`grouped_linear`, with `convert`'s options."""
+    offs = _checked(input, weight, offs, bias, transposed)
+    if _extension.is_traced(input):
+        input, operand = input.to(compute_dtype(input)), weight.detach().to(compute_dtype(weight))
+        fuses = fuse_compiled and weight.requires_grad and is_compiled_call(input, weight, bias)
+        return _CompiledGroupedLinear.apply(input, operand, weight, offs, bias, transposed, fuses)
+    if not is_plain_call(input, weight, bias):
+        return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
+    input, operand = autocast_operands(input, weight, kept_cast(weight) if reuse_casts else None)
+    return _FusedGroupedLinear.apply(input, operand, weight, offs, bias, transposed)
+
+
+def _checked(
+    input: Tensor,
+    weight: Tensor,
+    offs: Tensor | Sequence[int],
+    bias: Tensor | None,
+    transposed: bool,
+) -> Tensor:
+    """Checks all arguments, and returns `offs` as a tensor."""
+    _checks.check_tensor("weight", weight)
+    if weight.dim() != 3 or len(weight) == 0:
+        raise ValueError(f"weight has shape {tuple(weight.shape)}: expected one or more matrices")
+    groups, out_features, in_features = weight.shape
+    if transposed:
+        out_features, in_features = in_features, out_features
     _checks.check_tensor("input", input, weight.device)
     if input.dim() != 2 or input.shape[1] != in_features:
         raise ValueError(f"input has shape {tuple(input.shape)}: expected (tokens, {in_features})")
-    offs = _checks.checked_offsets("offs", offs, len(input), input.device)
+    if compute_dtype(input) != compute_dtype(weight):
+        raise RuntimeError(f"input has dtype {input.dtype}: expected weight's, {weight.dtype}")
+    if bias is not None:
+        _checks.check_tensor("bias", bias, weight.device)
+        if bias.shape != (groups, out_features):
+            raise ValueError(
+                f"bias has shape {tuple(bias.shape)}: expected {(groups, out_features)}"
+            )
+        if compute_dtype(bias) != compute_dtype(weight):
+            raise TypeError(f"bias has dtype {bias.dtype}: expected weight's, {weight.dtype}")
+    offs = _checks.checked_offsets("offs", offs, input.shape[0], input.device)
     if len(offs) != groups:
         raise ValueError(f"offs has {len(offs)} elements: expected one for each of {groups} groups")
-    transformed = (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
-    if transformed or not (is_plain(input) and is_plain(weight)):
-        return _multiply_each(input, weight.mT, offs)
-    return _FusedGroupedLinear.apply(*autocast_operands(input, weight), weight, offs)
+    return offs
 
 
-def _multiply_each(rows: Tensor, matrices: Tensor, offs: Tensor) -> Tensor:
-    """Each group's rows times its matrix, in operations that autograd and torch.func know."""
-    ranges = _grouped.group_rows(offs, len(rows))
-    parts = [rows[group] @ matrix for group, matrix in zip(ranges, matrices, strict=True)]
-    rest = parts[0].new_zeros(len(rows) - ranges[-1].stop, matrices.shape[2])
-    return torch.cat([*parts, rest])
+def _factors(input: Tensor, grad_output: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    """In the order in which their grouped product has the weight's shape."""
+    if is_plain(grad_output):
+        input, grad_output = _grouped_mm.packed(input), _grouped_mm.packed(grad_output)
+    return (grad_output, input) if transposed else (input, grad_output)
 
 
-def _has_grouped_mm(rows: Tensor, matrices: Tensor) -> bool:
-    """Whether torch has a kernel for these that reads the offsets on the GPU."""
+def _needs_fp32_buffer(grad_output: Tensor, offs: Tensor) -> bool:
+    """The Hopper kernel writes only fp32, and going through that saves a wait for the offsets."""
     return (
-        rows.is_cuda
+        offs.is_cuda
+        and grad_output.dtype is torch.bfloat16
         and torch.version.cuda is not None
-        and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
-        and rows.dtype == matrices.dtype == torch.bfloat16
-        and is_plain(rows)
-        and len(rows) > 0
-        and len(matrices) < 1024
-        and all(size % 8 == 0 for size in matrices.shape[1:])
-        and (matrices.is_contiguous() or matrices.mT.is_contiguous())
-        and matrices.data_ptr() % 16 == 0
+        and torch.cuda.get_device_capability(offs.device)[0] == 9
     )
 
 
-def _packed(rows: Tensor) -> Tensor:
-    """A copy, if need be, costs less than losing the kernels that read the offsets on the GPU."""
-    if not is_plain(rows) or (rows.is_contiguous() and rows.data_ptr() % 16 == 0):
-        return rows
-    return rows.clone(memory_format=torch.contiguous_format)
+def _add_weight_gradient(to: Destination, factors: tuple[Tensor, Tensor], offs: Tensor) -> None:
+    def kernel(buffer: Tensor, overwrite: bool, sq_norm: Tensor | None) -> bool:
+        sums = None if sq_norm is None else sq_norm.new_empty(len(offs))
+        has_sums = _grouped.accumulate(*factors, buffer, offs, overwrite, sums)
+        if has_sums and sums is not None:
+            torch.sum(sums, 0, out=sq_norm)
+        return has_sums
+
+    to.add_with(kernel, lambda dtype: _grouped_mm.products(*factors, offs, dtype))
 
 
-def _multiply(rows: Tensor, matrices: Tensor, offs: Tensor) -> Tensor:
-    if not _has_grouped_mm(rows, matrices) or offs.is_cpu:
-        return _multiply_each(rows, matrices, offs)
-    ends = _reference.clamped(offs, len(rows)).int()
-    # Torch leaves the rows past the last offset unwritten.
-    unwritten = torch.arange(len(rows), device=rows.device) >= ends[-1]
-    return torch._grouped_mm(_packed(rows), matrices, ends).masked_fill_(unwritten[:, None], 0)
+def _add_bias_gradient(to: Destination, grad_output: Tensor, offs: Tensor) -> None:
+    if to.wanted:
+        groups = _grouped_mm.group_of_each_row(offs, grad_output)
+        to.add_with(
+            lambda buffer, overwrite, _: _rows.add_rows(grad_output, groups, buffer, overwrite),
+            lambda dtype: _rows.row_sums(grad_output.to(dtype), groups, len(offs)),
+        )
 
 
 class _FusedGroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
-        needs_input, _, needs_weight, _ = ctx.needs_input_grad
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        operand: Tensor,
+        weight: Tensor,
+        offs: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+    ) -> Tensor:
+        needs_input, _, needs_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(
             input if needs_weight else None, operand if needs_input else None, offs
         )
-        ctx.weight = weight
-        return _multiply(input, operand.mT, offs).detach()
+        ctx.layer = weight, bias, transposed
+        ctx.set_materialize_grads(False)
+        bias = None if bias is None else bias.to(operand.dtype)
+        return _grouped_mm.multiply(
+            input, operand if transposed else operand.mT, offs, bias
+        ).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_output is None:
+            return None, None, None, None, None, None
+        (input, operand, offs), (weight, bias, transposed) = ctx.saved_tensors, ctx.layer
+        grad_input = grad_weight = grad_bias = None
+        if is_plain(grad_output):
+            grad_output = _grouped_mm.packed(grad_output)
+        if operand is not None:
+            multiply = _grouped_mm.multiply
+            if torch.is_grad_enabled() or not is_plain(grad_output):
+                # Double backward must reach the weight.
+                multiply, operand = _grouped_mm.multiply_each, weight.to(operand.dtype)
+            grad_input = multiply(grad_output, operand.mT if transposed else operand, offs)
+        edges = ctx.next_functions  # one for each argument that is a tensor
+        if input is not None:
+            in_fp32 = _needs_fp32_buffer(grad_output, offs)
+            with Destination(weight, edges[2][0], grad_output, in_parts=in_fp32) as to:
+                _add_weight_gradient(to, _factors(input, grad_output, transposed), offs)
+            grad_weight = to.result
+        if bias is not None:
+            with Destination(bias, edges[4][0], grad_output) as to:
+                _add_bias_gradient(to, grad_output, offs)
+            grad_bias = to.result
+        return grad_input, None, grad_weight, None, grad_bias, None
+
+
+class _CompiledGroupedLinear(torch.autograd.Function):
+    """What torch.compile traces. If it `fuses`, an opaque operator sees to the parameters."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        operand: Tensor,
+        weight: Tensor,
+        offs: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+        fuses: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(input, operand, weight, offs, bias)
+        ctx.transposed, ctx.fuses = transposed, fuses
+        bias = None if bias is None else bias.to(operand.dtype)
+        return torch.ops.fused_wgrad.grouped_mm(input, operand, offs, bias, not transposed)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        input, operand, offs = ctx.saved_tensors
-        grad_output = _packed(grad_output)
-        weight, grad_input, grad_weight = ctx.weight, None, None
-        if operand is not None and torch.is_grad_enabled():  # double backward must reach the weight
-            grad_input = _multiply_each(grad_output, weight.to(operand.dtype), offs)
-        elif operand is not None:
-            grad_input = _multiply(grad_output, operand, offs)
-        accumulator = ctx.next_functions[2][0]
-        with _destination.exclusive(weight, accumulator):
-            route = _destination.choose(weight, accumulator, grad_output)
-            if isinstance(route, InPlace):
-                grad_weight = _accumulate(_packed(input), grad_output, offs, route)
-            elif route is Route.ORDINARY:
-                grad_weight = _ordinary_gradient(_packed(input), grad_output, offs, weight)
-        return grad_input, None, grad_weight, None
+        input, operand, weight, offs, bias = ctx.saved_tensors
+        operators, transposed = torch.ops.fused_wgrad, ctx.transposed
+        grad_input = operators.grouped_mm(grad_output, operand, offs, None, transposed)
+        grad_weight = grad_bias = None
+        bias = bias if ctx.needs_input_grad[4] else None
+        if ctx.fuses:
+            operators.grouped_linear_backward(input, grad_output, offs, weight, bias, transposed)
+        else:
+            if ctx.needs_input_grad[2]:
+                grad_weight = operators.grouped_products(input, grad_output, offs, transposed)
+            if bias is not None:
+                groups = _grouped_mm.group_of_each_row(offs, grad_output)
+                grad_bias = _rows.row_sums(grad_output.to(_wide(input)), groups, len(offs))
+        return grad_input, None, grad_weight, None, grad_bias, None, None
 
 
-def _accumulate(input: Tensor, grad_output: Tensor, offs: Tensor, route: InPlace) -> Tensor | None:
-    ledger = _ledger.before_write(route.parameter)
-    sums = input.new_empty(len(offs), dtype=torch.float32) if ledger else None
-    has_sums = _grouped.accumulate(input, grad_output, route.buffer, offs, route.overwrite, sums)
-    if ledger and sums is not None and has_sums:
-        torch.sum(sums, 0, out=ledger.slot(route.parameter))
-        ledger.record(route.parameter, route.buffer)
-    return route.commit()
+def _wide(input: Tensor) -> torch.dtype:
+    return torch.promote_types(input.dtype, torch.float32)
 
 
-def _ordinary_gradient(input: Tensor, grad_output: Tensor, offs: Tensor, weight: Tensor) -> Tensor:
-    dtype = torch.promote_types(input.dtype, torch.float32)
-    if not torch.is_grad_enabled() and is_plain(grad_output):
-        gradient = weight.new_empty(weight.shape, dtype=dtype)
-        _grouped.accumulate(input, grad_output, gradient, offs, overwrite=True)
-        return gradient
-    groups = _grouped.group_rows(offs, len(input))
-    return torch.stack([_reference.product(input[g], grad_output[g], dtype) for g in groups])
+@torch.library.custom_op("fused_wgrad::grouped_mm", mutates_args=())
+def _multiply(
+    rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None, transpose: bool
+) -> Tensor:
+    offs = _checks.checked_offsets("offs", offs, len(rows), rows.device)
+    return _grouped_mm.multiply(rows, matrices.mT if transpose else matrices, offs, bias)
+
+
+@_multiply.register_fake
+def _(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
+    return rows.new_empty(rows.shape[0], matrices.shape[1 if transpose else 2])
+
+
+def _empty_products(input: Tensor, grad_output: Tensor, offs: Tensor, transposed: bool) -> Tensor:
+    sizes = grad_output.shape[1], input.shape[1]
+    return input.new_empty(offs.shape[0], *sizes[:: -1 if transposed else 1], dtype=_wide(input))
+
+
+@torch.library.custom_op("fused_wgrad::grouped_products", mutates_args=())
+def _products(input: Tensor, grad_output: Tensor, offs: Tensor, transposed: bool) -> Tensor:
+    result = _empty_products(input, grad_output, offs, transposed)
+    _grouped.accumulate(*_factors(input, grad_output, transposed), result, offs, overwrite=True)
+    return result
+
+
+_products.register_fake(_empty_products)
+
+
+@torch.library.custom_op("fused_wgrad::grouped_linear_backward", mutates_args=())
+def _grouped_linear_backward(
+    input: Tensor,
+    grad_output: Tensor,
+    offs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+) -> None:
+    in_fp32 = _needs_fp32_buffer(grad_output, offs)
+    with _compiled.destination(weight, grad_output, in_parts=in_fp32) as to:
+        _add_weight_gradient(to, _factors(input, grad_output, transposed), offs)
+    with _compiled.destination(bias, grad_output) as to:
+        _add_bias_gradient(to, grad_output, offs)
+
+
+_grouped_linear_backward.register_fake(lambda *_: None)
+internals.keep_in_graph(_grouped_linear_backward)

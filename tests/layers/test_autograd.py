@@ -352,7 +352,8 @@ def test_verbose_says_what_was_left_and_why(capsys):
         "0: converted",
         "1: not converted: Doubled has a forward of its own",
         "2: not converted: it is parametrized, so autograd must see its gradients",
-        "3.out_proj: not converted: MultiheadAttention uses its weight without calling it",
+        "3: converted",
+        "3.out_proj: converted",
     ]
 
 

@@ -1,0 +1,68 @@
+"""Each group of rows times its own matrix: the forward of experts, and their input's gradient."""
+
+import torch
+from torch import Tensor
+
+from .. import _torch_internals as internals
+from .._build import _extension
+from . import _grouped, _reference, _rows
+
+
+def stays_on_device(rows: Tensor, matrices: Tensor, offs: Tensor) -> bool:
+    """Whether torch has a kernel for these that reads the offsets on the GPU."""
+    return (
+        offs.is_cuda
+        and torch.version.cuda is not None
+        and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+        and rows.dtype == matrices.dtype == torch.bfloat16
+        and len(rows) > 0
+        and len(matrices) < 1024
+        and all(size % 8 == 0 for size in matrices.shape[1:])
+        and (matrices.is_contiguous() or matrices.mT.is_contiguous())
+        and matrices.data_ptr() % 16 == 0
+    )
+
+
+def packed(rows: Tensor) -> Tensor:
+    """A copy, if need be, costs less than losing the kernels that read the offsets on the GPU."""
+    if rows.is_contiguous() and rows.data_ptr() % 16 == 0:
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+def group_of_each_row(offs: Tensor, rows: Tensor) -> Tensor:
+    """Rows past the last offset get `len(offs)`."""
+    ends = _reference.clamped(offs, len(rows)).to(rows.device)
+    return torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)
+
+
+def multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For plain tensors of one dtype. Rows past the last offset give zeros."""
+    if not stays_on_device(rows, matrices, offs):
+        return multiply_each(rows, matrices, offs, bias)
+    ends = _reference.clamped(offs, len(rows)).int()
+    result = internals.grouped_mm(packed(rows), matrices, ends)
+    if bias is not None:
+        result += bias.index_select(0, group_of_each_row(ends, rows).clamp_(max=len(bias) - 1))
+    if _extension.serves(result) and not internals.dispatch_mode_count():
+        return _rows.zero_rows_past(result, ends)  # which torch leaves unwritten
+    return result.masked_fill((group_of_each_row(ends, rows) == len(ends))[:, None], 0)
+
+
+def multiply_each(
+    rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`multiply`, from operations that autograd and torch.func know."""
+    ranges = _grouped.group_rows(offs, len(rows))
+    *groups, rest = rows.split([*(r.stop - r.start for r in ranges), len(rows) - ranges[-1].stop])
+    if bias is None:
+        parts = [group @ matrix for group, matrix in zip(groups, matrices, strict=True)]
+    else:
+        parts = [torch.addmm(*each) for each in zip(bias, groups, matrices, strict=True)]
+    return torch.cat([*parts, parts[0].new_zeros(len(rest), matrices.shape[2])])
+
+
+def products(input: Tensor, grad_output: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each group's `grad_output.T @ input`, from operations that autograd knows."""
+    ranges = _grouped.group_rows(offs, len(input))
+    return torch.stack([_reference.product(input[r], grad_output[r], dtype) for r in ranges])

@@ -1,0 +1,99 @@
+"""`nn.MultiheadAttention`, with fused projections.
+
+Torch's attention has no place for another projection. So this runs torch's own code, from copies of
+its functions in which the name `linear` means ours. Torch itself is not changed, and one that
+arranges those functions otherwise gives the same results, unfused.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import _torch_internals as internals
+from .._grads._destination import Destination
+from .._kernels import _reference, _wgrad
+from ._autocast import autocast_operands, kept_cast
+from ._linear import affine, can_fuse
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    # Set by `convert`.
+    _reuse_casts = False
+
+    def forward(  # type: ignore[override]
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+            return super().forward(query, key, value, *args, **kwargs)
+        linear = partial(_project, self)
+        helpers = {
+            name: _rebound(getattr(F, name, None), linear=linear)
+            for name in internals.ATTENTION_PROJECTIONS
+        }
+        attend = _rebound(F.multi_head_attention_forward, linear=linear, **helpers)
+        functional = SimpleNamespace(**{**vars(F), "multi_head_attention_forward": attend})
+        forward = _rebound(nn.MultiheadAttention.forward, F=functional)
+        return forward(self, query, key, value, *args, **kwargs)
+
+
+def _rebound(function: Any, **names: object) -> Callable[..., Any]:
+    """A copy in which these global names have other values."""
+    if not isinstance(function, FunctionType):
+        return function
+    scope = {**function.__globals__, **names}
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _project(
+    layer: MultiheadAttention, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """Unless query, key and value are one tensor, `weight` may be a third or two of the whole."""
+    whole, whole_bias = layer.in_proj_weight, layer.in_proj_bias
+    is_part = whole is not None and internals.base_of(weight) is whole
+    if not (is_part and can_fuse(input, whole, whole_bias)):
+        return affine(input, weight, bias, False, False, layer._reuse_casts)
+    first = (weight.storage_offset() - whole.storage_offset()) // whole.stride(0)
+    rows = slice(int(first), int(first) + len(weight))
+    cast = kept_cast(whole) if layer._reuse_casts else None
+    input, operand = autocast_operands(input, whole, cast)
+    return _FusedRows.apply(input, operand[rows], whole, whole_bias, rows)
+
+
+class _FusedRows(torch.autograd.Function):
+    """`linear(input, weight[rows], bias[rows])`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Tensor | None, rows: slice
+    ) -> Tensor:
+        ctx.save_for_backward(input, operand)
+        ctx.layer = weight, bias, rows
+        return F.linear(input, operand, None if bias is None else bias[rows]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (input, operand), (weight, bias, rows) = ctx.saved_tensors, ctx.layer
+        if torch.is_grad_enabled():  # double backward must reach the weight
+            operand = weight[rows].to(operand.dtype)
+        margins = rows.start, len(weight) - rows.stop
+        edges = ctx.next_functions  # one for each argument that is a tensor
+        with Destination(weight, edges[2][0], grad_output) as to_weight:
+            to_weight.add_with(
+                lambda buffer, *_: _wgrad.accumulate(input, grad_output, buffer[rows]),
+                lambda dtype: F.pad(
+                    _reference.product(input, grad_output, dtype), (0, 0, *margins)
+                ),
+                partial=True,
+            )
+        with Destination(bias, None if bias is None else edges[3][0], grad_output) as to_bias:
+            if to_bias.wanted:
+                to_bias.add(F.pad(_reference.column_sums(grad_output), margins))
+        grad_input = grad_output @ operand if ctx.needs_input_grad[0] else None
+        return grad_input, None, to_weight.result, to_bias.result, None

@@ -1,0 +1,97 @@
+"""`nn.Embedding`, with a backward that adds to only the rows that were used."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import _torch_internals as internals
+from .._grads._destination import Destination
+from .._kernels import _reference, _rows
+from . import _compiled
+from ._calls import is_compiled_call, is_eager_call
+
+_NO_ROW = -1
+
+
+class Embedding(nn.Embedding):
+    # Set by `convert`.
+    _fuse_compiled = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if weight.requires_grad and weight.is_floating_point() and unfused_option(self) is None:
+            if is_eager_call(input, weight):
+                return _FusedEmbedding.apply(input, weight, self.padding_idx)
+            if self._fuse_compiled and is_compiled_call(input, weight):
+                return _CompiledEmbedding.apply(input, weight, self.padding_idx)
+        return super().forward(input)
+
+
+def unfused_option(layer: nn.Embedding) -> str | None:
+    if layer.max_norm is not None:
+        return "max_norm"
+    if layer.scale_grad_by_freq:
+        return "scale_grad_by_freq"
+    return "sparse" if layer.sparse else None
+
+
+def _add_gradient(
+    to: Destination, ids: Tensor, grad_output: Tensor, height: int, padding_idx: int | None
+) -> None:
+    ids, rows = ids.reshape(-1), _reference.as_rows(grad_output)
+    skipped = _NO_ROW if padding_idx is None else padding_idx % height
+    to.add_with(
+        lambda buffer, overwrite, _: _rows.add_rows(rows, ids, buffer, overwrite, skipped),
+        lambda dtype: _rows.row_sums(rows.to(dtype), ids, height, skipped),
+        partial=True,
+    )
+
+
+class _FusedEmbedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        # Checkpointing and offloading hand back saved tensors without their attributes.
+        ctx.layer = weight, padding_idx
+        ctx.set_materialize_grads(False)
+        # The result may be a view, and a Function's views cannot be changed in place.
+        return F.embedding(ids, weight, padding_idx).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_output is None:
+            return None, None, None
+        (ids,), (weight, padding_idx) = ctx.saved_tensors, ctx.layer
+        with Destination(weight, ctx.next_functions[1][0], grad_output) as to:
+            _add_gradient(to, ids, grad_output, len(weight), padding_idx)
+        return None, to.result, None
+
+
+class _CompiledEmbedding(torch.autograd.Function):
+    """What `fuse_compiled` traces."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids, weight)
+        ctx.padding_idx = padding_idx
+        return F.embedding(ids, weight, padding_idx).clone()  # not a view
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, None]:
+        ids, weight = ctx.saved_tensors
+        torch.ops.fused_wgrad.embedding_backward(ids, grad_output, weight, ctx.padding_idx)
+        return None, None, None
+
+
+@torch.library.custom_op("fused_wgrad::embedding_backward", mutates_args=())
+def _embedding_backward(
+    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None
+) -> None:
+    with _compiled.destination(weight, grad_output) as to:
+        _add_gradient(to, ids, grad_output, len(weight), padding_idx)
+
+
+_embedding_backward.register_fake(lambda *_: None)
+internals.keep_in_graph(_embedding_backward)

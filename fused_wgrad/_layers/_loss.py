@@ -1,0 +1,232 @@
+"""A head and its cross-entropy as one layer, which never holds wider logits than the head's own.
+
+Forward keeps the logits, and backward turns them into their gradient in place. Logits that were too
+large to keep, or that an earlier backward has used up, are computed again, a chunk at a time.
+"""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .. import _torch_internals as internals
+from .._grads._destination import Destination, is_plain
+from .._kernels import _checks, _cross_entropy, _reference
+from .._kernels._cross_entropy import Formula
+from ._autocast import autocast_operands, compute_dtype, kept_cast
+from ._calls import is_plain_call
+
+KEPT_BYTES = 4 * 2**30  # the largest logits that are kept for backward
+CHUNK_BYTES = 2**30
+_CPU_CHUNK_BYTES = 2**23  # a CPU's GEMM widens what it multiplies
+_TOKEN_GRAIN = 128
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target)`.
+
+    It makes no fp32 copy of the logits, and past 4 GiB of them it works in chunks. Backward adds
+    the parameters' gradients where `linear` does. It follows autocast.
+
+    Args:
+        input: `(..., in_features)`.
+        linear_weight: `(classes, in_features)`.
+        target: `(...)`, each token's class. This is also the result's shape without a reduction.
+        softcap: the loss is that of `softcap * tanh(logits / softcap)`.
+    """
+    _check_tensors(input, linear_weight, target, linear_bias)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction is {reduction!r}: expected 'mean', 'sum' or 'none'")
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index is {ignore_index!r}: expected an int")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing is {label_smoothing}: expected a number from 0 to 1")
+    if softcap is not None and not (isinstance(softcap, Real) and 0 < softcap < math.inf):
+        raise ValueError(f"softcap is {softcap!r}: expected a positive number, or None")
+    formula = Formula(ignore_index, float(label_smoothing), cap=float(softcap or 0))
+    return head_loss(input, linear_weight, linear_bias, target.long(), reduction, formula)
+
+
+def _check_tensors(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
+    _checks.check_tensor("linear_weight", weight)
+    if weight.dim() != 2 or weight.numel() == 0:
+        raise ValueError(
+            f"linear_weight has shape {tuple(weight.shape)}: expected (classes, in_features), "
+            "each 1 or more"
+        )
+    _checks.check_tensor("target", target, weight.device)
+    if target.dtype not in (torch.int64, torch.int32, torch.uint8):
+        raise TypeError(f"target has dtype {target.dtype}: expected class indices, in int64")
+    shapes = [
+        ("input", input, (*target.shape, weight.shape[1])),
+        ("linear_weight", weight, weight.shape),
+    ]
+    if bias is not None:
+        shapes.append(("linear_bias", bias, weight.shape[:1]))
+    for name, tensor, shape in shapes:
+        _checks.check_tensor(name, tensor, weight.device)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}: expected {tuple(shape)}, since target "
+                f"has shape {tuple(target.shape)} and linear_weight {tuple(weight.shape)}"
+            )
+        if not tensor.is_floating_point():
+            raise TypeError(f"{name} has dtype {tensor.dtype}: expected a floating one")
+        if compute_dtype(tensor) != compute_dtype(weight):
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}: expected linear_weight's, {weight.dtype}"
+            )
+
+
+def head_loss(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    reduction: str,
+    formula: Formula,
+    reuse_casts: bool = False,
+) -> Tensor:
+    """`linear_cross_entropy`, for arguments that are known to be right."""
+    rows, classes = _reference.as_rows(input), target.reshape(-1)
+    if is_plain_call(rows, weight, bias) and is_plain(classes):
+        rows, operand = autocast_operands(rows, weight, kept_cast(weight) if reuse_casts else None)
+        keeps = torch.is_grad_enabled() and not internals.packs_saved_tensors()
+        losses = _FusedLoss.apply(rows, operand, weight, classes.contiguous(), bias, formula, keeps)
+    else:
+        losses = _ordinary_losses(rows, weight, bias, classes, formula)
+    if reduction == "none":
+        return losses.view(target.shape)
+    total = losses.sum()
+    return total if reduction == "sum" else total / (classes != formula.ignore_index).sum()
+
+
+def _row_bytes(weight: Tensor, dtype: torch.dtype) -> int:
+    return _cross_entropy.padded(weight.shape[0]) * dtype.itemsize
+
+
+def _tokens_in_chunk(row_bytes: int, chunk_bytes: int) -> int:
+    return max(chunk_bytes // row_bytes // _TOKEN_GRAIN, 1) * _TOKEN_GRAIN
+
+
+def _ordinary_losses(
+    input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, formula: Formula
+) -> Tensor:
+    """For the compiler, which fuses these operations itself, and for torch.func and subclasses."""
+
+    def losses(input: Tensor, target: Tensor) -> Tensor:
+        return _cross_entropy.token_losses(F.linear(input, weight, bias), target, formula)
+
+    row_bytes = _row_bytes(weight, compute_dtype(weight))
+    if not torch.compiler.is_dynamo_compiling() or input.shape[0] * row_bytes <= KEPT_BYTES:
+        return losses(input, target)
+    step = _tokens_in_chunk(row_bytes, CHUNK_BYTES)
+    chunks = zip(input.split(step), target.split(step), strict=True)
+    return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+class _Logits:
+    """Room for all of a call's logits if they are `kept`, and otherwise for a chunk of them."""
+
+    def __init__(self, input: Tensor, weight: Tensor, keep: bool) -> None:
+        tokens, row_bytes = len(input), _row_bytes(weight, input.dtype)
+        self.kept = keep and tokens * row_bytes <= KEPT_BYTES
+        if input.is_cpu:
+            step = _tokens_in_chunk(row_bytes, min(_CPU_CHUNK_BYTES, CHUNK_BYTES))
+        else:
+            step = max(tokens, 1) if self.kept else _tokens_in_chunk(row_bytes, CHUNK_BYTES)
+        self.chunks = [slice(first, first + step) for first in range(0, max(tokens, 1), step)]
+        height = tokens if self.kept else min(tokens, step)
+        self._room = input.new_empty(height, _cross_entropy.padded(len(weight)))
+        self._classes = len(weight)
+
+    def compute(self, chunk: slice, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        room = self._room[chunk] if self.kept else self._room
+        return _cross_entropy.write_logits(input[chunk], weight, bias, room)
+
+    def __getitem__(self, chunk: slice) -> Tensor:
+        return self._room[chunk, : self._classes]
+
+
+class _FusedLoss(torch.autograd.Function):
+    """Gives each token's loss. Reductions are left to autograd."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        operand: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None,
+        formula: Formula,
+        keeps: bool,
+    ) -> Tensor:
+        offset = None if bias is None else bias.detach().to(input.dtype)
+        logits = _Logits(input, operand, keeps and any(ctx.needs_input_grad))
+        losses = input.new_empty(len(input), dtype=_cross_entropy.loss_dtype(input.dtype))
+        normalizers = losses.new_empty(len(input), 2)
+        for chunk in logits.chunks if len(input) else ():
+            values = logits.compute(chunk, input, operand, offset)
+            _cross_entropy.write_losses(
+                values, target[chunk], normalizers[chunk], losses[chunk], formula
+            )
+        ctx.save_for_backward(input, operand, offset, target, normalizers)
+        ctx.layer = weight, bias, formula
+        if logits.kept:
+            ctx.logits = logits  # not saved as the others are, since backward overwrites them
+        ctx.set_materialize_grads(False)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad_losses: Tensor | None) -> tuple[Tensor | None, ...]:
+        kept = vars(ctx).pop("logits", None)
+        if grad_losses is None:
+            return None, None, None, None, None, None, None
+        input, operand, offset, target, normalizers = ctx.saved_tensors
+        weight, bias, formula = ctx.layer
+        edges = ctx.next_functions  # one for each argument that is a tensor
+        accumulators = edges[2][0], None if bias is None else edges[4][0]
+        if torch.is_grad_enabled() or not is_plain(grad_losses) or len(input) == 0:
+            # Double backward must reach the parameters.
+            operand, offset = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
+            gradient = _cross_entropy.gradient(
+                F.linear(input, operand, offset).to(input.dtype), target, grad_losses, formula
+            )
+            with (
+                Destination(weight, accumulators[0], gradient) as to_weight,
+                Destination(bias, accumulators[1], gradient) as to_bias,
+            ):
+                to_weight.add_product(input, gradient, to_bias)
+            return gradient @ operand, None, to_weight.result, None, to_bias.result, None, None
+
+        logits = kept or _Logits(input, operand, keep=False)
+        grad_input = input.new_empty(input.shape) if ctx.needs_input_grad[0] else None
+        in_parts = len(logits.chunks) > 1
+        with (
+            Destination(weight, accumulators[0], input, in_parts=in_parts) as to_weight,
+            Destination(bias, accumulators[1], input, in_parts=in_parts) as to_bias,
+        ):
+            for chunk in logits.chunks:
+                values = logits[chunk] if kept else logits.compute(chunk, input, operand, offset)
+                _cross_entropy.to_gradient_(
+                    values, target[chunk], normalizers[chunk], grad_losses[chunk], formula
+                )
+                if grad_input is not None:
+                    _cross_entropy.write_grad_input(values, operand, grad_input[chunk])
+                to_weight.add_product(input[chunk], values, to_bias)
+        return grad_input, None, to_weight.result, None, to_bias.result, None, None

@@ -1,0 +1,134 @@
+"""grouped_linear, with a bias and transposed weights, against fp64."""
+
+import pickle
+from itertools import pairwise
+
+import pytest
+import torch
+from torch import nn
+
+import fused_wgrad as fw
+
+from helpers import BF16, FP32, FP64, assert_matches, no_host_sync, product, randn, relative_error
+
+ENDS = [13, 13, 143, 144]  # of 150 rows
+
+
+def problem(device, dtype, transposed):
+    input, grad_output = (randn(150, n, dtype=BF16, device=device) for n in (72, 40))
+    weight = nn.Parameter(
+        randn(4, *((72, 40) if transposed else (40, 72)), device=device).to(dtype)
+    )
+    bias = nn.Parameter(randn(4, 40, dtype=dtype, device=device))
+    weight.grad_dtype = bias.grad_dtype = FP32
+    return input.requires_grad_(), weight, torch.tensor(ENDS, device=device), bias, grad_output
+
+
+def check(run, input, weight, bias, grad_output, transposed, exact_gradients=True):
+    for _ in range(2):
+        input.grad = None
+        output = run()
+        output.backward(grad_output)
+    matrices = (weight.mT if transposed else weight).detach().double()
+    for group, (start, end) in enumerate(pairwise([0, *ENDS])):
+        rows, grads = input.detach()[start:end].double(), grad_output[start:end].double()
+        gradient = weight.grad[group].T if transposed else weight.grad[group]
+        if start == end:
+            assert not gradient.any() and not bias.grad[group].any()
+            continue
+        expected = rows @ matrices[group].T + bias[group].detach()
+        assert relative_error(output.detach()[start:end], expected) < 2**-7
+        assert relative_error(input.grad[start:end], grads @ matrices[group]) < 2**-7
+        pairs = (gradient, 2 * product(rows, grads)), (bias.grad[group], 2 * grads.sum(0))
+        for found, exact in pairs:
+            assert relative_error(found, exact) < 2**-7
+            if exact_gradients:
+                assert_matches(found, exact)
+    assert not output[ENDS[-1] :].any() and not input.grad[ENDS[-1] :].any()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("mode", ["bf16", "autocast", "hook", "compiled"])
+def test_bias_and_transposed_weights(device, transposed, mode):
+    dtype = FP32 if mode == "autocast" else BF16
+    input, weight, offs, bias, grad_output = problem(device, dtype, transposed)
+    for parameter in (weight, bias) if mode == "hook" else ():
+        parameter.register_hook(lambda gradient: gradient)
+
+    def run():
+        with torch.autocast(device, BF16, enabled=mode == "autocast"):
+            return fw.grouped_linear(input, weight, offs, bias, transposed=transposed)
+
+    if mode == "compiled":
+        torch.compiler.reset()
+        run = torch.compile(run, fullgraph=True, backend="aot_eager")
+    check(run, input, weight, bias, grad_output, transposed, mode != "compiled")
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=["bf16", "autocast"])
+def test_fuse_compiled_keeps_one_graph_and_fp32_sums(device, dtype):
+    input, weight, offs, bias, grad_output = problem(device, dtype, False)
+    layer = fw.convert(fw.GroupedLinear(4, 72, 40, bias=True), fuse_compiled=True)
+    layer.weight, layer.bias = weight, bias
+    torch.compiler.reset()
+    layer.compile(fullgraph=True, backend="aot_eager")
+    run = torch.autocast(device, BF16, enabled=dtype is FP32)(lambda: layer(input, offs))
+    check(run, input, weight, bias, grad_output, False)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_first_and_second_derivatives(device, transposed):
+    shapes = (6, 3), (3, 3, 2) if transposed else (3, 2, 3), (3, 2)
+    leaves = [randn(*shape, dtype=FP64, device=device).requires_grad_() for shape in shapes]
+
+    def run(input, weight, bias):
+        return fw.grouped_linear(input, weight, [2, 2, 5], bias, transposed=transposed)
+
+    assert torch.autograd.gradcheck(run, leaves, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(run, leaves)
+
+
+def test_only_the_bias_trains_and_there_are_no_tokens(device):
+    layer = fw.GroupedLinear(2, 8, 8, device, BF16, bias=True)
+    layer(torch.ones(0, 8, dtype=BF16, device=device), torch.tensor([0, 0])).sum().backward()
+    assert not layer.weight.grad.any() and not layer.bias.grad.any()
+    layer.weight.requires_grad_(False)
+    layer(torch.ones(5, 8, dtype=BF16, device=device), torch.tensor([1, 4])).sum().backward()
+    assert layer.bias.grad[:, 0].tolist() == [1, 3]
+
+
+def test_a_layer_without_a_bias_keeps_its_state_dict_and_old_pickles():
+    layer = fw.GroupedLinear(2, 4, 4)
+    assert list(layer.state_dict()) == ["weight"]
+    del layer.bias  # as 0.1.0 had it
+    assert pickle.loads(pickle.dumps(layer))(torch.ones(3, 4), torch.tensor([1, 3])).shape == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("message", "change"),
+    [
+        ("weight has shape", {"weight": torch.ones(3, 4)}),
+        ("input has shape", {"transposed": True}),
+        ("bias has shape", {"bias": torch.ones(3)}),
+        ("bias has dtype", {"bias": torch.ones(2, 3).half()}),
+        ("input has dtype", {"input": torch.ones(5, 4).half()}),
+        ("offs has 1 elements", {"offs": [5]}),
+        ("offs\\[1\\] is 6", {"offs": [2, 6]}),
+    ],
+)
+def test_a_wrong_argument_raises(message, change):
+    arguments = {"input": torch.ones(5, 4), "weight": torch.ones(2, 3, 4), "offs": [2, 5]}
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+        fw.grouped_linear(**arguments | change)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("grad_dtype", [FP32, BF16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_no_host_sync(grad_dtype, transposed):
+    input, weight, offs, bias, grad_output = problem("cuda", BF16, transposed)
+    weight.grad_dtype = bias.grad_dtype = grad_dtype
+    with no_host_sync():
+        fw.grouped_linear(input, weight, offs, bias, transposed=transposed).backward(grad_output)
+    gradient = weight.grad[2].T if transposed else weight.grad[2]
+    assert_matches(gradient, product(input.detach()[13:143], grad_output[13:143]))
