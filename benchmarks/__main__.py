@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import experts, gemm, norm, stacks, step, timing
+from . import experts, gemm, heads, norm, stacks, step, timing
 from .plot import plot, plot_whole_step
 from .table import Table
 
@@ -18,6 +18,7 @@ SUITES = {
     "gemm": gemm.run,
     "norm": norm.run,
     "experts": experts.run,
+    "heads": heads.run,
     "step": step.run,
     "stacks": stacks.run,
     "dispatch": gemm.run_dispatch,
