@@ -5,11 +5,13 @@ A newer torch may have dropped one. Importing the package still works then: the 
 The `torch._foreach_*` operators are documented, and are not listed.
 """
 
+import contextlib
 import functools
 import operator
 import sys
 import warnings
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -169,6 +171,32 @@ built_architectures = getattr(torch._C, "_cuda_getArchFlags", lambda: None)
 
 # A dynamic loss scale's update, on the device. GradScaler keeps its own to itself.
 update_loss_scale = _find("_amp_update_scale_")
+
+
+def optimizer_hooks(optimizer: Any, event: str) -> dict[int, Any]:
+    """For `step_pre`, say. Torch registers them, but runs them only from its own methods."""
+    return getattr(optimizer, f"_optimizer_{event}_hooks")
+
+
+def share_hooks(owner: Any, sharer: Any, *events: str) -> None:
+    for event in events:
+        setattr(sharer, f"_optimizer_{event}_hooks", optimizer_hooks(owner, event))
+
+
+@contextlib.contextmanager
+def without_hooks(optimizer: Any, *events: str) -> Iterator[None]:
+    hidden = {f"_optimizer_{event}_hooks": optimizer_hooks(optimizer, event) for event in events}
+    vars(optimizer).update({name: OrderedDict() for name in hidden})
+    try:
+        yield
+    finally:
+        vars(optimizer).update(hidden)
+
+
+def is_checkpoint_asking_for_state() -> bool:
+    """Whether our caller's caller is torch.distributed.checkpoint, which has no hook for this."""
+    return sys._getframe(2).f_code.co_name == "_init_optim_state"
+
 
 _ordered_effect = _find("_library.effects.EffectType.ORDERED")
 

@@ -1,5 +1,5 @@
-// Norms and scaling of many tensors at once. Tensors may differ in dtype, start at any element and
-// be empty. Results do not depend on the order in which threads run.
+// Norms, scaling and updates of many tensors at once. Tensors may differ in dtype, start at any
+// element and be empty. Results do not depend on the order in which threads run.
 #pragma once
 
 #include <vector>
@@ -52,5 +52,51 @@ void scale(const std::vector<Span>& sources, const std::vector<Span>& destinatio
 // Multiplies by max_norm / (*norm + 1e-6) if that is below 1, and moves no data otherwise.
 void clip(const std::vector<Span>& tensors, const float* norm, float max_norm,
           const Context& context);
+
+// What a gradient is multiplied by as it is read.
+struct GradientScaling {
+  const float* norm;       // of the unscaled gradients. Optional, unless one of the others needs it
+  float max_norm;          // infinite for no clipping
+  const float* inv_scale;  // optional. With it, a norm that is not finite skips the step
+};
+
+// One entry in each for each parameter. Elements are paired by their place in memory.
+struct AdamWTensors {
+  std::vector<Span> weights, gradients;
+  std::vector<Span> averages, average_squares;  // fp32
+  // The rest of each master: an int16 remainder for bf16 (given as kBFloat16, for its size), and an
+  // fp32 copy for fp16. An fp32 weight's is not read.
+  std::vector<Span> rests;
+  std::vector<Span> steps;  // one fp32 count each
+};
+
+struct AdamWRequest {
+  double lr;
+  const float* lr_on_device;  // optional, in place of `lr`
+  double beta1, beta2;
+  float eps;
+  double weight_decay;
+  GradientScaling scaling;
+};
+
+// One step. The gradients are only read.
+void adamw(const AdamWTensors& tensors, const AdamWRequest& request, const Context& context);
+
+constexpr int kElementsPerFingerprint = 4096;
+
+// One entry in each for each 16-bit weight. Elements are paired by their place in memory.
+struct MasterTensors {
+  std::vector<Span> masters, weights;
+  // 64 bits for each kElementsPerFingerprint of a weight, as it was last published. Zero if
+  // unknown.
+  std::vector<Span> fingerprints;
+};
+
+// Where a weight has changed since it was published, and its fp32 master does not round to it, the
+// master becomes that weight.
+void refresh_masters(const MasterTensors& tensors, const Context& context);
+
+// Rounds each master into its weight, and takes the fingerprints.
+void publish_masters(const MasterTensors& tensors, const Context& context);
 
 }  // namespace fused_wgrad

@@ -1,5 +1,7 @@
 """Optimizers that keep fp32 master weights."""
 
+from ._adamw import AdamW
+from ._master_weights import MasterWeights
 from ._mixed_precision import MixedPrecisionOptimizer
 
-__all__ = ["MixedPrecisionOptimizer"]
+__all__ = ["AdamW", "MasterWeights", "MixedPrecisionOptimizer"]

@@ -1,60 +1,41 @@
-"""The fp32 copy of a parameter that an optimizer steps."""
+"""The tensor that a wrapped optimizer steps in a parameter's place."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._grads import _writes
+from .._kernels._masters import Copy
+from ._tensors import laid_out_like, local
 
 
 class Master:
-    """`value` is a copy once a 16-bit parameter is trained, and otherwise shares its memory."""
+    """`value` is an fp32 copy of a 16-bit parameter, and shares any other one's memory."""
 
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameter = parameter
-        self.value = parameter.detach()
-        self._kind = parameter.dtype, parameter.device, parameter.shape
-        self._stamp: object = None  # of the parameter, when it was last known to match
+    def __init__(self, parameter: Tensor, value: Tensor) -> None:
+        self.parameter, self.value = parameter, value
+        is_copy = value.dtype is not parameter.dtype
+        self.copy = Copy(local(parameter), local(value)) if is_copy else None
+        self._place = _place_of(parameter)
 
-    @property
-    def is_copy(self) -> bool:
-        return self.value.dtype is not self._kind[0]
-
-    def widen(self) -> None:
-        if self.value.element_size() < 4:
-            self.value.data = self.parameter.detach().float()
-
-    def load(self, saved: Tensor) -> None:
-        self.widen()
-        self.value.copy_(saved)
-        self._stamp = None
-
-    def check(self) -> None:
-        kind = self.parameter.dtype, self.parameter.device, self.parameter.shape
-        if kind != self._kind:
-            raise RuntimeError(
-                f"a parameter was {self._kind} when the optimizer was built, and is now {kind}. "
-                "Cast and move the model first, and build the optimizer after."
-            )
-
-    def current(self) -> Tensor:
-        """The copy, except where someone else has changed the parameter: there that one wins."""
-        parameter = self.parameter.detach()
-        if not _writes.is_captured(parameter) and self._stamp == _writes.stamp(parameter):
-            return self.value
-        return torch.where(self.value.to(parameter.dtype) == parameter, self.value, parameter)
-
-    def refresh(self) -> None:
-        if self.is_copy:
-            if (current := self.current()) is not self.value:
-                self.value.copy_(current)
-        elif not self.value.is_set_to(self.parameter):  # its .data was assigned
-            self.value.data = self.parameter.detach()
+    def has_moved(self) -> bool:
+        """Whether the parameter has been given other memory, or another layout or dtype."""
+        return self._place != _place_of(self.parameter)
 
 
-def publish(masters: list[Master]) -> None:
-    """Rounds the copies into their parameters."""
-    copies = [master for master in masters if master.is_copy]
-    if copies:
-        torch._foreach_copy_([m.parameter for m in copies], [m.value for m in copies])
-    for master in copies:
-        master._stamp = _writes.stamp(master.parameter)
+def _place_of(parameter: Tensor) -> object:
+    weight = local(parameter)
+    return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+
+
+def fit_state(state: dict[str, Any], parameter: Tensor) -> None:
+    """Makes a parameter's state follow it, and widens what was made in its 16 bits."""
+    wide = torch.promote_types(parameter.dtype, torch.float32)
+    for name, value in state.items():
+        if not isinstance(value, Tensor) or name == "step":
+            continue
+        dtype = wide if value.dtype is parameter.dtype else value.dtype
+        if value.shape == parameter.shape and value.dim() > 0:
+            state[name] = laid_out_like(value, parameter, dtype)
+        else:
+            state[name] = value.to(local(parameter).device if value.dim() else value.device, dtype)

@@ -1,9 +1,10 @@
-"""An optimizer for 16-bit weights: fp32 master weights, stepped on `main_grad`."""
+"""fp32 master weights in `param_groups`, stepped on `main_grad`."""
 
+import dataclasses
 import functools
-import math
+import sys
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -11,35 +12,32 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._grads import _clip, _gradients, _writes
+from .. import _torch_internals
+from .._grads import _gradients, _wide
 from .._grads._data_parallel import Averager
-from .._kernels import _checks, _norm
-from . import _masters
+from .._kernels import _masters
+from . import _checkpoint, _reading, _tensors
 from ._loss_scale import LossScale
-from ._masters import Master
+from ._masters import Master, fit_state
+from ._wrapper import Wrapper, check_apart, is_trained, refuse_inner_step
 
-FORMAT_VERSION = 1  # of the state_dict. Every earlier version must keep loading.
+FORMAT_VERSION = 1
 
-_STATE_DICT_HOOKS = [
-    f"_optimizer_{event}_{when}_hooks"
-    for event in ("state_dict", "load_state_dict")
-    for when in ("pre", "post")
-]
-
-
-def _shared(name: str) -> Any:
-    """The inner optimizer's attribute, which loading a state_dict replaces."""
-    return property(
-        lambda self: getattr(self._inner, name),
-        lambda self, value: setattr(self._inner, name, value),
-    )
+_STATE_DICT_HOOKS = (
+    "state_dict_pre",
+    "state_dict_post",
+    "load_state_dict_pre",
+    "load_state_dict_post",
+)
+_CLIPPING_TRAINERS = ("accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
 
 
-class MixedPrecisionOptimizer(Optimizer):
+class MixedPrecisionOptimizer(Wrapper):
     """Runs `optimizer` on fp32 copies of its parameters, with gradients accumulated in fp32.
 
     It attaches a `main_grad` to each parameter, and takes `optimizer` over: from here on, step and
-    zero this one. A parameter that got no gradient is not stepped.
+    zero this one. A parameter that got no gradient is not stepped. Trainers see neither these
+    gradients nor these weights: give them `AdamW` or `MasterWeights`.
 
     Args:
         max_norm: clip the gradients to this L2 norm before each step.
@@ -53,10 +51,6 @@ class MixedPrecisionOptimizer(Optimizer):
             with `max_norm` (which may be infinite) or `loss_scale`, and is None otherwise.
     """
 
-    param_groups = _shared("param_groups")
-    state = _shared("state")
-    defaults = _shared("defaults")
-
     def __init__(
         self,
         optimizer: Optimizer,
@@ -65,182 +59,186 @@ class MixedPrecisionOptimizer(Optimizer):
         loss_scale: float | str | None = None,
         data_parallel_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"optimizer is a {type(optimizer).__name__}: expected a torch optimizer"
-            )
-        if isinstance(optimizer, MixedPrecisionOptimizer) or hasattr(optimizer, "_step_guard"):
-            raise ValueError("optimizer is already in a MixedPrecisionOptimizer")
-        self._reevaluates = isinstance(optimizer, torch.optim.LBFGS)
-        if self._reevaluates and (loss_scale is not None or data_parallel_group is not None):
-            raise ValueError("LBFGS works with neither loss_scale nor data_parallel_group")
-        given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if len(_gradients.unique(given)) < len(given):
-            raise ValueError("optimizer lists a parameter twice: expected each once")
-        self._max_norm = None if max_norm is None else _checks.check_max_norm(max_norm)
-        self._scale = None
-        if loss_scale is not None:
-            self._scale = LossScale(loss_scale, given[0].device if given else torch.device("cpu"))
+        self._configure(max_norm, loss_scale, None)
+        shares = loss_scale is not None or data_parallel_group is not None
+        self._check_and_hold(optimizer, "loss_scale or data_parallel_group" if shares else None)
         self._averager = None
         if data_parallel_group is not None and data_parallel_group.size() > 1:
             self._averager = Averager(data_parallel_group)
-        self.grad_norm: Tensor | None = None
-        self._inner = optimizer
-        self._masters: list[Master] = []
+        self._parameters: list[Tensor] = []
+        self._values: list[Tensor] = []  # what stands for each in the groups
+        self._kinds: list[tuple[object, ...]] = []
         self._trained: dict[int, Master] = {}  # those given a main_grad, by their index
+        self._warnings: set[str] = set()
         self._adopt(optimizer.param_groups)
-
-        super().__setstate__({})  # all of Optimizer.__init__ but the groups and the state
-        vars(self).update({name: getattr(optimizer, name) for name in _STATE_DICT_HOOKS})
-        self._step_guard = guard = _StepGuard()
-        optimizer.register_step_pre_hook(guard)
-        vars(optimizer).update(
-            _step_guard=guard, zero_grad=functools.partial(_zero_grad, self._masters)
-        )
+        self._take_over(shared_hooks=_STATE_DICT_HOOKS)
+        vars(optimizer)["zero_grad"] = functools.partial(_zero_grad, self._parameters)
+        self._warn_if_misread()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(dict(param_group))
         try:
-            taken = {id(master.parameter) for master in self._masters}
-            if any(id(parameter) in taken for parameter in self.param_groups[-1]["params"]):
+            added = self.param_groups[-1]["params"]
+            if not set(added).isdisjoint(self._parameters):
                 raise ValueError("some parameters appear in more than one parameter group")
+            check_apart(self._parameters + added)
             self._adopt(self.param_groups[-1:])
         except Exception:
             self.param_groups.pop()
             raise
 
+    def _all_parameters(self) -> list[Tensor]:
+        return self._parameters
+
+    @torch.no_grad()
     def _adopt(self, groups: list[dict[str, Any]]) -> None:
-        _attach([p for group in groups for p in group["params"] if p.requires_grad])
+        given = [parameter for group in groups for parameter in group["params"]]
+        _attach([parameter for parameter in given if parameter.requires_grad])
+        # Until a step finds it unfrozen, such a layer accumulates in .grad.
+        _wide.widen(parameter for parameter in given if not parameter.requires_grad)
         for group in groups:
             for index, parameter in enumerate(group["params"]):
-                self._masters.append(Master(parameter))
-                group["params"][index] = self._masters[-1].value
+                group["params"][index] = value = parameter.detach()
+                self._parameters.append(parameter)
+                self._values.append(value)
+                self._kinds.append(_kind_of(parameter))
                 if parameter in self.state:
-                    self.state[self._masters[-1].value] = self.state.pop(parameter)
+                    self.state[value] = self.state.pop(parameter)
+        if self._scale is not None and self._parameters:
+            self._scale.move_to(self._parameters[0].device)
         self._enlist()
 
     def _enlist(self) -> None:
-        """Takes on the trainable parameters that are new, or newly unfrozen."""
+        """Takes on the trained parameters that are new, or newly unfrozen."""
         new = {
-            index: master
-            for index, master in enumerate(self._masters)
-            if index not in self._trained and master.parameter.requires_grad
+            index: parameter
+            for index, parameter in enumerate(self._parameters)
+            if index not in self._trained and is_trained(parameter)
         }
-        _attach([master.parameter for master in new.values()])
-        for master in new.values():
-            master.widen()
-            state = self.state.get(master.value, {})
-            for name, value in state.items():
-                if torch.is_tensor(value) and value.dtype is master.parameter.dtype:
-                    state[name] = value.to(master.value.dtype)
-            _gradients.watch(master.parameter).averager = None  # an earlier optimizer's
-            if self._averager is not None:
-                self._averager.add(master.parameter)
-        self._trained.update(new)
-
-    @property
-    def loss_scale(self) -> Tensor | None:
-        """The present scale, 0-d and on the device, or None without one."""
-        return None if self._scale is None else self._scale.value
-
-    def scale(self, loss: Tensor) -> Tensor:
-        """`loss` times the loss scale, to call `backward` on."""
-        if self._scale is None:
-            return loss
-        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        return wide * self._scale.value.to(loss.device)
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        for master in self._masters:
-            master.check()
-        self._enlist()
-        trained = list(self._trained.values())
-        for master in trained:
-            master.refresh()
-        try:
-            if self._reevaluates and closure is not None:
-                loss = self._step_inner(functools.partial(self._reevaluate, closure, trained))
-            else:
-                with torch.enable_grad():
-                    loss = None if closure is None else closure()
-                self._hand_over_gradients(trained)
-                self._step_unless_overflowed()
-        finally:
-            for master in trained:
-                master.value.grad = None
-        _masters.publish(trained)
-        return loss
-
-    @torch.no_grad()
-    def _reevaluate(self, closure: Callable[[], Any], trained: list[Master]) -> Any:
-        _masters.publish(trained)
-        with torch.enable_grad():
-            loss = closure()
-        self._hand_over_gradients(trained)
-        return loss
-
-    def _hand_over_gradients(self, trained: list[Master]) -> None:
-        """Averages, unscales and clips them, and makes them the masters' `.grad`."""
-        if not trained:
+        if self._averager is not None:  # every rank must average the same ones
+            new = {index: new[index] for index in new if new[index].requires_grad}
+        if not new:
             return
-        parameters = [master.parameter for master in trained]
-        if self._averager is not None:
+        check_apart(self._parameters)
+        frozen_again = [parameter for parameter in new.values() if not parameter.requires_grad]
+        try:
+            for parameter in frozen_again:
+                parameter.requires_grad_(True)
+            _attach(list(new.values()))
+        finally:
+            for parameter in frozen_again:
+                parameter.requires_grad_(False)
+        for index, parameter in new.items():
+            if self._values[index].dtype is parameter.dtype:  # or else a checkpoint has given it
+                self._values[index].data = parameter.detach()
+            self._follow(index)
+            _gradients.watch(parameter).averager = None  # an earlier optimizer's
+            if self._averager is not None:
+                self._averager.add(parameter)
+
+    def _follow(self, index: int) -> None:
+        """Lays a master and its state out as the parameter now is."""
+        parameter, value = self._parameters[index], self._values[index]
+        if _tensors.is_narrow(parameter):
+            value.data = _tensors.laid_out_like(value, parameter, torch.float32)
+        else:
+            value.data = parameter.detach()
+        fit_state(self.state.get(value, {}), parameter)
+        self._trained[index] = Master(parameter, value)
+
+    def _masters(self) -> list[Master]:
+        for parameter, kind in zip(self._parameters, self._kinds, strict=True):
+            if _kind_of(parameter) != kind:
+                raise RuntimeError(
+                    f"a parameter was {kind} when the optimizer was built, and is now "
+                    f"{_kind_of(parameter)}. Cast and move the model first, and build the "
+                    "optimizer after."
+                )
+        self._enlist()
+        for index, master in self._trained.items():
+            if master.has_moved():
+                self._follow(index)
+        return list(self._trained.values())
+
+    def master(self, parameter: Tensor) -> Tensor:
+        """A copy of `parameter` in fp32, with the bits that its own dtype has no room for."""
+        for index, known in enumerate(self._parameters):
+            if known is parameter:
+                return _tensors.whole_value(self._current(index), {})
+        raise ValueError("parameter is not one of this optimizer's")
+
+    @torch.no_grad()
+    def _current(self, index: int) -> Tensor:
+        """The master that a step would start from. Changes nothing."""
+        parameter, value = self._parameters[index], self._values[index]
+        if value.dtype is parameter.dtype:
+            return parameter
+        master = self._trained.get(index)
+        if master is None or master.copy is None or master.has_moved():
+            current = _masters.join(parameter.to(value.device), value)
+        else:
+            _masters.refresh([dataclasses.replace(master.copy, master=(current := value.clone()))])
+        return value if not _tensors.is_captured(value) and torch.equal(current, value) else current
+
+    def _gradients(self, masters: list[Master]) -> list[Tensor | None]:
+        self._warn_if_misread()
+        if self._averager is not None and masters:
             self._averager.average()  # even if a norm had it done: not every write is seen
-        gradients: list[Any] = list(map(_gradients.whole_gradient, parameters))
-        received = self._which_received(parameters, gradients)
-        if self._scale is not None:
-            self._scale.unscale(gradients)
-        if self._max_norm is not None or self._scale is not None:
-            max_norm = math.inf if self._max_norm is None else self._max_norm
-            self.grad_norm = _clip.clip_grad_norm_(parameters, max_norm)
-        for master, gradient, has_one in zip(trained, gradients, received, strict=True):
-            master.value.grad = gradient.to(master.value.dtype) if has_one else None
+        return _reading.gradients_of([master.parameter for master in masters], self._averager)
+
+    def _hand_over_gradients(self, masters: list[Master]) -> Any:
+        handed = super()._hand_over_gradients(masters)
         if self._averager is not None:
             self._averager.is_current = False
+        return handed
 
-    def _which_received(self, parameters: list[Tensor], gradients: list[Tensor]) -> list[bool]:
-        """Autograd's writes are known. For the rest we look, which waits for the device."""
-        watches = list(map(_gradients.watch, parameters))
-        if _writes.is_captured(parameters[0]):
-            for parameter, watch in zip(parameters, watches, strict=True):
-                if parameter.requires_grad and not (watch.written or watch.replayed):
-                    raise RuntimeError(
-                        f"a parameter of shape {tuple(parameter.shape)} got no gradient, and a "
-                        "captured step cannot decide whether to skip it. Freeze it."
-                    )
-            return [parameter.requires_grad for parameter in parameters]
-        received = [watch.written for watch in watches]
-        if self._averager is not None:
-            received = self._averager.on_any_rank(received, parameters[0].device)
-        if unsure := [index for index, known in enumerate(received) if not known]:
-            largest = _norm.norm_of_each([gradients[index] for index in unsure], math.inf, None)
-            for index, magnitude in zip(unsure, largest.tolist(), strict=True):
-                received[index] = magnitude != 0
-        return received
+    def _check_scale_was_applied(self, scale: LossScale, has_gradients: bool) -> None:
+        """Only until it has been. A program may also multiply by a static scale's own number."""
+        scale.is_trusted |= scale.was_applied
+        if self._averager is not None:  # this rank may have had no data
+            has_gradients = any(
+                _gradients.watch(m.parameter).written for m in self._trained.values()
+            )
+        if scale.is_dynamic:
+            super()._check_scale_was_applied(scale, has_gradients)
+        elif has_gradients and not scale.is_trusted:
+            self._warn_once(
+                "MixedPrecisionOptimizer divides the gradients by its loss_scale, but "
+                "optimizer.scale(loss) was never called."
+            )
 
-    def _step_unless_overflowed(self) -> None:
-        if self._scale is None or self.grad_norm is None:
-            self._step_inner()
+    def _step_inner(self, masters: list[Master], *arguments: Any, **keywords: Any) -> Any:
+        """Hooks on the inner optimizer see the masters' gradients, and may edit either weight."""
+        inner, arguments = self._inner, (self._inner, *arguments)
+        for hook in list(_torch_internals.optimizer_hooks(inner, "step_pre").values()):
+            if hook is not refuse_inner_step:
+                arguments, keywords = hook(inner, arguments, keywords) or (arguments, keywords)
+        loss = super()._step_inner(masters, *arguments[1:], **keywords)
+        if hooks := list(_torch_internals.optimizer_hooks(inner, "step_post").values()):
+            for hook in hooks:
+                hook(inner, arguments, keywords)
+            self._enter(masters)
+            self._leave(masters)
+        return loss
+
+    def _warn_if_misread(self) -> None:
+        trainers = [name for name in _CLIPPING_TRAINERS if name in sys.modules]
+        if "torch.distributed.pipelining" in sys.modules:
+            reason = "a pipeline stage does not divide them by the number of micro-batches"
+        elif trainers and self.max_norm is None:
+            reason = f"{trainers[0]} does not clip them"
+        else:
             return
-        overflowed = self.grad_norm.isfinite().logical_not().float()
-        self._scale.update(overflowed)
-        is_adam = type(self._inner) in (torch.optim.Adam, torch.optim.AdamW)
-        if is_adam and all(group["fused"] for group in self.param_groups):
-            # Its kernel skips on this flag, so the host need not wait for it.
-            vars(self._inner)["found_inf"] = overflowed
-            self._step_inner()
-        elif _writes.is_captured(overflowed):
-            raise RuntimeError("a captured step with a loss_scale needs Adam or AdamW, fused=True")
-        elif not overflowed:
-            self._step_inner()
+        self._warn_once(
+            f"MixedPrecisionOptimizer keeps gradients in main_grad, so {reason}. Use "
+            "fused_wgrad.AdamW or fused_wgrad.MasterWeights, which keep them in .grad.",
+            topic="misread",
+        )
 
-    def _step_inner(self, *closure: Callable[[], Any]) -> Any:
-        self._step_guard.is_open = True
-        try:
-            return self._inner.step(*closure)
-        finally:
-            self._step_guard.is_open = False
+    def _warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic := topic or message) not in self._warnings:
+            self._warnings.add(topic)
+            warnings.warn(message, stacklevel=4)
 
     def zero_grad(self, set_to_none: bool = True, *, lazy: bool = False) -> None:
         """Zeroes every `main_grad`; the buffers stay.
@@ -250,47 +248,43 @@ class MixedPrecisionOptimizer(Optimizer):
             lazy: skip the zeroing, and have the next backward pass overwrite instead. Until then
                 each `main_grad` holds old values, so your own code must not read or write it.
         """
-        _zero_grad(self._masters, set_to_none, lazy)
+        _zero_grad(self._parameters, set_to_none, lazy)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with `format_version`, `master_weights` and `loss_scale` added."""
+        copies = [i for i, value in enumerate(self._values) if value.dtype is not self._kinds[i][0]]
         return {
             **self._inner.state_dict(),
             "format_version": FORMAT_VERSION,
-            "master_weights": {i: m.current() for i, m in enumerate(self._masters) if m.is_copy},
+            "master_weights": {index: self._current(index) for index in copies},
             "loss_scale": None if self._scale is None else self._scale.state_dict(),
         }
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Leaves the model's weights alone: load those too, before or after."""
-        inner_state = dict(state_dict)
-        version = inner_state.pop("format_version", None)
-        if version != FORMAT_VERSION:
+        if (version := state_dict.get("format_version")) != FORMAT_VERSION:
             raise ValueError(
-                f"the state_dict has format_version {version!r}: expected {FORMAT_VERSION}. One "
-                "from a newer fused_wgrad needs that release; one from a plain torch optimizer is "
-                "loaded into that optimizer, before it is wrapped."
+                f"the state_dict has format_version {version!r}: expected {FORMAT_VERSION}. Format "
+                "2 is for AdamW and MasterWeights; a plain torch optimizer's state is loaded into "
+                "that optimizer, before it is wrapped."
             )
-        saved, scale = inner_state.pop("master_weights"), inner_state.pop("loss_scale")
-        sizes = [
-            [len(group["params"]) for group in groups]
-            for groups in (inner_state["param_groups"], self.param_groups)
-        ]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"the state_dict has groups of sizes {sizes[0]}: expected {sizes[1]}")
-        for index, value in saved.items():
-            if value.shape != self._masters[index].value.shape:
-                raise ValueError(
-                    f"master_weights[{index}] has shape {tuple(value.shape)}: expected "
-                    f"{tuple(self._masters[index].value.shape)}"
-                )
-        for index, value in saved.items():
-            if self._masters[index].parameter.element_size() < 4:
-                self._masters[index].load(value)
-        self._inner.load_state_dict(inner_state)
-        if self._scale is not None:
-            self._scale.load_state_dict(scale)
+        self._load_checked(state_dict)
+
+    def _kind(self) -> type:
+        """A hook may yet turn the state into the inner optimizer's."""
+        is_hooked = _torch_internals.optimizer_hooks(self._inner, "load_state_dict_pre")
+        return Optimizer if is_hooked else super()._kind()
+
+    def _load(self, saved: _checkpoint.Saved) -> None:
+        copies = [i for i in saved.masters if _tensors.is_narrow(self._parameters[i])]
+        for index in copies:
+            self._values[index].data = self._values[index].float()
+        self._load_inner(saved)
+        for index in copies:
+            self._values[index].copy_(saved.masters[index])
+            if index in self._trained:
+                self._follow(index)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -299,16 +293,8 @@ class MixedPrecisionOptimizer(Optimizer):
         )
 
 
-class _StepGuard:
-    """Stepping the inner optimizer directly would find no gradients, and silently do nothing."""
-
-    is_open = False
-
-    def __call__(self, optimizer: Optimizer, *_: object) -> None:
-        if not self.is_open:
-            raise RuntimeError(
-                f"this {type(optimizer).__name__} is wrapped: step the MixedPrecisionOptimizer"
-            )
+def _kind_of(parameter: Tensor) -> tuple[torch.dtype, torch.device, torch.Size]:
+    return parameter.dtype, parameter.device, parameter.shape
 
 
 def _attach(parameters: list[Tensor]) -> None:
@@ -324,8 +310,7 @@ def _attach(parameters: list[Tensor]) -> None:
         _gradients.attach_main_grads(alike)
 
 
-def _zero_grad(masters: list[Master], set_to_none: bool = True, lazy: bool = False) -> None:
-    parameters = [master.parameter for master in masters]
+def _zero_grad(parameters: list[Tensor], set_to_none: bool = True, lazy: bool = False) -> None:
     for parameter in parameters:
         parameter.grad = None
     _gradients.clear(parameters, set_to_none, lazy)

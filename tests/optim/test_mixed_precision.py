@@ -176,12 +176,16 @@ def test_weights_loaded_later_are_not_overwritten(device, dtype, steps_before, h
     assert (layer.weight == 7.5).all()
 
 
-def test_masters_are_not_compared_again_while_nobody_writes(device):
-    model = network(device)
-    optimizer, input = wrap(model), randn(6, 8, device=device)
-    train(model, optimizer, [input])
-    loss_of(model, input).backward()
-    assert all(master.current() is master.value for master in optimizer._masters)
+def test_an_edit_of_a_master_lasts_while_nobody_writes_the_weight(device):
+    weight = ones(device)
+    optimizer = fw.MixedPrecisionOptimizer(SGD([weight], lr=0.5))
+    for _ in range(2):
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        masters(optimizer)[0].data.add_(4)
+    assert (weight == 4).all()
+    assert optimizer.state_dict()["master_weights"][0] is masters(optimizer)[0]
 
 
 def test_max_norm_applies_to_unscaled_gradients(device):

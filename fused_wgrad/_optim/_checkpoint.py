@@ -1,0 +1,198 @@
+"""Reads a state_dict in any format that we load, and checks all of it before anything is loaded.
+
+A torch optimizer's has `state` and `param_groups`. Format 1 adds `master_weights` and `loss_scale`.
+Format 2 keeps each master in its parameter's state, and the loss scale in each group as well, since
+torch.distributed.checkpoint passes on those two keys alone. Every format must keep loading.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, optim
+
+from . import _loss_scale
+from ._tensors import MASTER, REMAINDER, is_dtensor
+
+FORMAT_VERSION = 2
+LOSS_SCALE = "loss_scale"
+
+_OWN_KEYS = {None: (), 1: ("master_weights", LOSS_SCALE), 2: ("with_master", LOSS_SCALE)}
+
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+
+# For those of torch's optimizers whose state has the parameter's shape: the settings that tell its
+# groups from another's, and what it keeps for each parameter that it has stepped.
+_KNOWN: dict[type, tuple[Collection[str], Collection[str]]] = {
+    optim.Adadelta: (("lr", "rho", "eps"), ("step", "square_avg", "acc_delta")),
+    optim.Adagrad: (("lr", "lr_decay", "eps"), ("step", "sum")),
+    optim.Adam: (("lr", "betas", "eps", "weight_decay"), _MOMENTS),
+    optim.Adamax: (("lr", "betas", "eps"), ("step", "exp_avg", "exp_inf")),
+    optim.AdamW: (("lr", "betas", "eps", "weight_decay"), _MOMENTS),
+    optim.Muon: (("lr", "ns_steps"), ("momentum_buffer",)),
+    optim.NAdam: (("lr", "betas", "momentum_decay"), (*_MOMENTS, "mu_product")),
+    optim.RAdam: (("lr", "betas", "eps"), _MOMENTS),
+    optim.RMSprop: (("lr", "alpha", "eps"), ("step", "square_avg")),
+    optim.SGD: (("lr", "momentum", "dampening"), ("momentum_buffer",)),
+}
+_SCALARS = ("step", "mu_product")
+
+
+@dataclass
+class Saved:
+    """`states` and `masters` are by the parameter's position in the groups."""
+
+    plain: dict[str, Any]  # what a torch optimizer would have saved
+    states: dict[int, dict[str, Any]]
+    masters: dict[int, Tensor]  # an integer one is a bf16 weight's remainder
+    loss_scale: Mapping[str, Any] | None
+
+
+def written(plain: dict[str, Any], loss_scale: dict[str, Any] | None) -> dict[str, Any]:
+    """Format 2, from a state_dict that has the masters in its state."""
+    state, groups = plain["state"], plain["param_groups"]
+    if dist.is_available() and dist.is_initialized():  # neither NCCL nor gloo carries int16
+        state = {
+            key: entry | {REMAINDER: entry[REMAINDER].int()} if _has(entry, REMAINDER) else entry
+            for key, entry in state.items()
+        }
+    if loss_scale is not None:
+        groups = [group | {LOSS_SCALE: dict(loss_scale)} for group in groups]
+    return plain | {
+        "state": state,
+        "param_groups": groups,
+        "format_version": FORMAT_VERSION,
+        "with_master": [k for k, entry in state.items() if _has(entry, MASTER, REMAINDER)],
+        LOSS_SCALE: loss_scale,
+    }
+
+
+def _has(entry: object, *names: str) -> bool:
+    return isinstance(entry, Mapping) and any(name in entry for name in names)
+
+
+def read(state_dict: Mapping[str, Any], groups: Sequence[Sequence[Tensor]], kind: type) -> Saved:
+    """For an optimizer with these groups of parameters, whose state is that of `kind`."""
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict is a {type(state_dict).__name__}: expected a dict")
+    plain = dict(state_dict)
+    version = plain.pop("format_version", None)
+    has_own_keys = "master_weights" in plain or "with_master" in plain
+    if version not in tuple(_OWN_KEYS) or (version is None and has_own_keys):
+        raise ValueError(
+            f"the state_dict has format_version {version!r}: expected 1 or {FORMAT_VERSION}. One "
+            "from a newer fused_wgrad needs that release."
+        )
+    _require("the state_dict", plain, ("state", "param_groups", *_OWN_KEYS[version]))
+    own = {name: plain.pop(name) for name in _OWN_KEYS[version]}
+    _require("the state_dict's state", plain["state"], ())
+    plain["state"] = dict(plain["state"])
+    plain["param_groups"] = _read_groups(plain["param_groups"], groups, kind)
+    in_groups = [group.pop(LOSS_SCALE, None) for group in plain["param_groups"]]
+    loss_scale = own.get(LOSS_SCALE, in_groups[0] if in_groups else None)
+    _loss_scale.check_state(loss_scale)
+
+    saved = Saved(plain, {}, {}, loss_scale)
+    parameters = [parameter for group in groups for parameter in group]
+    _read_states(saved, parameters, own.get("with_master", ()), kind)
+    _require("master_weights", by_position := own.get("master_weights", {}), ())
+    for position, master in by_position.items():
+        if position not in range(len(parameters)):
+            raise ValueError(f"master_weights has key {position!r}: expected a parameter's index")
+        _check_like(f"master_weights[{position}]", master, parameters[position])
+        saved.masters[position] = master
+    return saved
+
+
+def _read_groups(saved: Any, groups: Sequence[Sequence[Tensor]], kind: type) -> list[Any]:
+    if not isinstance(saved, Sequence):
+        raise ValueError(f"param_groups is a {type(saved).__name__}: expected a list")
+    settings = _KNOWN[kind][0] if kind in _KNOWN else ()
+    for index, group in enumerate(saved):
+        _require(f"param_groups[{index}]", group, ("params", *settings))
+    sizes, expected = [len(group["params"]) for group in saved], list(map(len, groups))
+    if sizes != expected:
+        raise ValueError(f"the state_dict has groups of sizes {sizes}: expected {expected}")
+    return list(map(dict, saved))
+
+
+def _read_states(
+    saved: Saved, parameters: list[Tensor], with_master: Collection[object], kind: type
+) -> None:
+    """Takes the masters out of `saved.plain`."""
+    state = saved.plain["state"]
+    keys = [(key, group) for group in saved.plain["param_groups"] for key in group["params"]]
+    if kind in _KNOWN and (unknown := state.keys() - {key for key, _ in keys}):
+        raise ValueError(f"the state_dict has state for {unknown}, which no group lists")
+    for position, ((key, group), parameter) in enumerate(zip(keys, parameters, strict=True)):
+        name = f"state[{key!r}]"
+        _require(name, state.get(key, {}), ())
+        entry = dict(state.pop(key, {}))
+        if key in with_master and not _has(entry, MASTER, REMAINDER):
+            raise ValueError(f"{name} lacks its master weight")
+        for master in (MASTER, REMAINDER):
+            if master in entry:
+                saved.masters[position] = value = entry.pop(master)
+                _check_like(f"{name}[{master!r}]", value, parameter, master == MASTER)
+        if entry:
+            _check_state(name, entry, parameter, group, kind)
+            saved.states[position] = state[key] = entry
+
+
+def _check_state(
+    name: str, entry: dict[str, Any], parameter: Tensor, group: dict[str, Any], kind: type
+) -> None:
+    if kind is optim.Adafactor:
+        _check_factored(name, entry, parameter)
+    if kind not in _KNOWN:
+        return
+    _require(name, entry, (*_KNOWN[kind][1], *(["max_exp_avg_sq"] if group.get("amsgrad") else [])))
+    for key, value in entry.items():
+        if key in _SCALARS:
+            is_number = isinstance(value, Real) or (torch.is_tensor(value) and value.numel() == 1)
+            if not (is_number and 0 <= float(value) < torch.inf):
+                raise ValueError(f"{name}[{key!r}] is {value!r}: expected a number, zero or more")
+        elif torch.is_tensor(value) or (key in _KNOWN[kind][1] and kind is not optim.SGD):
+            _check_like(f"{name}[{key!r}]", value, parameter)
+
+
+def _check_factored(name: str, entry: dict[str, Any], parameter: Tensor) -> None:
+    shape = tuple(parameter.shape)
+    expected = {"variance": shape}
+    if len(shape) > 1:
+        expected = {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}
+    _require(name, entry, ("step", *expected))
+    for key, shape in expected.items():
+        _check_shape(f"{name}[{key!r}]", entry[key], shape)
+
+
+def _require(name: str, mapping: object, keys: Collection[str]) -> None:
+    if not isinstance(mapping, Mapping):
+        raise ValueError(f"{name} is a {type(mapping).__name__}: expected a dict")
+    if missing := [key for key in keys if key not in mapping]:
+        raise ValueError(f"{name} lacks {missing}: it is damaged, or from another optimizer")
+
+
+def _check_shape(name: str, value: object, shape: tuple[int, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} is a {type(value).__name__}: expected a tensor")
+    if tuple(value.shape) != shape:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}: expected {shape}")
+
+
+def _check_like(name: str, value: Any, parameter: Tensor, is_floating: bool = True) -> None:
+    _check_shape(name, value, tuple(parameter.shape))
+    if (value.is_floating_point() or value.is_complex()) != is_floating:
+        expected = "a floating" if is_floating else "an integer"
+        raise ValueError(f"{name} has dtype {value.dtype}: expected {expected} one")
+    if value.is_meta and not parameter.is_meta:
+        raise ValueError(f"{name} is on the meta device: expected a tensor with values")
+    if is_dtensor(value) != is_dtensor(parameter):
+        raise ValueError(
+            f"{name} is a {type(value).__name__} and its parameter a {type(parameter).__name__}. "
+            "Shard or gather it with torch.distributed.checkpoint's set_state_dict and "
+            "StateDictOptions(full_state_dict=True)."
+        )
