@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw as torch_adamw
 
 from .._build import _extension
 from . import _masters, _reference
@@ -71,10 +72,9 @@ def _suits_kernel(weight: Tensor) -> bool:
 
 
 def _laid_out_alike(row: Row) -> Row:
-    weight, gradient = row.weight, row.gradient
-    if _extension.takes(gradient) and gradient.stride() == weight.stride():
+    if _extension.takes(row.gradient) and row.gradient.stride() == row.weight.stride():
         return row
-    return row._replace(gradient=torch.empty_like(row.average).copy_(gradient))
+    return row._replace(gradient=_like(row.gradient, row.average))
 
 
 def _run_kernel(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> bool:
@@ -94,37 +94,36 @@ def _run_kernel(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> bo
 
 
 def _run_reference(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> None:
-    """For rows on one device. Only on the CPU does it read a value."""
-    factor, overflowed = scaling.factor(), scaling.overflowed()
-    if overflowed is not None and overflowed.is_cpu:
-        if overflowed:
-            return
-        overflowed = None
-    for row in rows:
-        if overflowed is None:
-            _update(row, settings, factor)
-            continue
-        written = {name: t for name, t in row._asdict().items() if name != "gradient"}
-        tried = {id(tensor): tensor.clone() for tensor in written.values()}
-        _update(row._replace(**{n: tried[id(t)] for n, t in written.items()}), settings, factor)
-        for tensor in written.values():
-            tensor.copy_(torch.where(overflowed, tensor, tried[id(tensor)]))
-
-
-def _update(row: Row, settings: Settings, factor: Tensor | None) -> None:
-    weight, gradient, average, average_square, rest, step = row
-    lr, beta1, beta2, eps, weight_decay = settings
+    """Torch's own AdamW, on one whole master at a time. The rows are on one device."""
+    factor, overflowed, lr = scaling.factor(), scaling.overflowed(), settings.lr
     if isinstance(lr, Tensor):
-        lr = lr.reshape(()).to(weight.device, torch.float64)
-    gradient = gradient.to(average.dtype)
-    if factor is not None:
-        gradient = gradient * factor
-    count = step.add_(1).double()
-    average.lerp_(gradient, 1 - beta1)
-    average_square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-    divisor = average_square.sqrt().div_((1 - beta2**count).sqrt()).add_(eps)
-    master = weight if rest is weight else _masters.join(weight, rest)
-    master.mul_(1 - lr * weight_decay).addcdiv_(average * (-lr / (1 - beta1**count)), divisor)
-    if rest is not weight:
-        weight.copy_(master)
-        rest.copy_(master if rest.is_floating_point() else _masters.remainder_of(master))
+        lr = float(lr) if lr.is_cpu else lr.to(rows[0].weight.device, torch.float32).reshape(())
+    for weight, gradient, average, average_square, rest, step in rows:
+        master = _like(weight if rest is weight else _masters.join(weight, rest), average)
+        gradient = _like(gradient, average)
+        torch_adamw(
+            [master],
+            [gradient if factor is None else gradient * factor],
+            [average],
+            [average_square],
+            [],
+            [step],
+            fused=True,
+            found_inf=None if overflowed is None else overflowed.float(),
+            amsgrad=False,
+            maximize=False,
+            **settings._replace(lr=lr)._asdict(),
+        )
+        if master is not weight:
+            weight.copy_(master)
+        if rest is not weight:
+            rest.copy_(master if rest.is_floating_point() else _masters.remainder_of(master))
+        # Its kernels leave the version alone, by which autograd notices a changed weight.
+        torch.autograd.graph.increment_version(weight)
+
+
+def _like(tensor: Tensor, average: Tensor) -> Tensor:
+    """`tensor`, or a copy with the dtype and the layout of the moments."""
+    if tensor.dtype is average.dtype and tensor.stride() == average.stride():
+        return tensor
+    return torch.empty_like(average).copy_(tensor)
