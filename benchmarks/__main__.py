@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import experts, gemm, heads, norm, stacks, step, timing
+from . import experts, gemm, heads, norm, stacks, step, timing, update
 from .plot import plot, plot_whole_step
 from .table import Table
 
@@ -19,6 +19,7 @@ SUITES = {
     "norm": norm.run,
     "experts": experts.run,
     "heads": heads.run,
+    "update": update.run,
     "step": step.run,
     "stacks": stacks.run,
     "dispatch": gemm.run_dispatch,
