@@ -1,6 +1,8 @@
 """Trains a small transformer twice, with stock PyTorch and with fused_wgrad, and compares them.
 
-The text is the language reference that comes with Python, read as bytes.
+Stock has fp32 weights under autocast, torch's clipping and its fused AdamW. Ours has bf16 weights,
+with fp32 gradients and masters, and `fw.AdamW`. The text is the language reference that comes with
+Python, read as bytes.
 """
 
 import argparse
@@ -21,6 +23,11 @@ BYTE_VALUES = 256
 HEAD_WIDTH = 64
 MAX_NORM = 1.0
 WARMUP_STEPS = 10
+
+CPU_NOTE = """\
+No GPU found, so a small model ran on the CPU. That shows that the two train alike, and how accurate
+their gradients are. It does not show speed: the kernels that save time are for GPUs, and on a CPU
+plain PyTorch operations stand in for them, which are slower than stock."""
 
 
 @dataclass(frozen=True)
@@ -84,20 +91,6 @@ def backward(model: nn.Module, batches: Sequence[Tensor]) -> list[Tensor]:
     return losses
 
 
-def stock_gradients(model: nn.Module, batches: Sequence[Tensor]) -> list[Tensor]:
-    losses = backward(model, batches)
-    nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
-    return losses
-
-
-def fused_gradients(model: nn.Module, batches: Sequence[Tensor]) -> list[Tensor]:
-    losses = backward(model, batches[:-1])
-    with fw.track_norm(model.parameters()) as norm:
-        losses += backward(model, batches[-1:])
-    norm.clip_(MAX_NORM)
-    return losses
-
-
 def gradient_error(model: nn.Module, batches: Sequence[Tensor]) -> float:
     """Of one weight's gradient, against the fp64 product of the same activations."""
     layer = model.get_submodule("blocks.0.from_heads")
@@ -126,7 +119,7 @@ def main() -> None:
         print(f"Training on {torch.cuda.get_device_name()}.")
     else:
         device, size = "cpu", CPU_SIZE
-        print("No GPU found: a small size runs on the CPU, where the gain is accuracy, not speed.")
+        print("Training on the CPU.")
     steps = steps or size.steps
 
     torch.manual_seed(0)
@@ -135,10 +128,11 @@ def main() -> None:
     starts = torch.randint(len(windows), (steps, size.microbatches, size.batch), device=device)
     with torch.device(device):
         stock = Transformer(size)
-    models = {"stock": stock, "fused": fw.convert(copy.deepcopy(stock))}
-    gradients = {"stock": stock_gradients, "fused": fused_gradients}
+    fused = fw.convert(copy.deepcopy(stock).bfloat16())
+    models = {"stock": stock, "fused": fused}
     optimizers = {
-        name: torch.optim.AdamW(model.parameters(), fused=True) for name, model in models.items()
+        "stock": torch.optim.AdamW(stock.parameters(), fused=True),
+        "fused": fw.AdamW(fused.parameters(), max_norm=MAX_NORM),
     }
     count = sum(parameter.numel() for parameter in stock.parameters())
     tokens = f"{size.microbatches} x {size.batch * size.sequence}"
@@ -156,7 +150,9 @@ def main() -> None:
                 1, step / WARMUP_STEPS
             )
             start = time.perf_counter()
-            of_batches = gradients[name](model, batches)
+            of_batches = backward(model, batches)
+            if model is stock:
+                nn.utils.clip_grad_norm_(stock.parameters(), MAX_NORM)
             optimizers[name].step()
             optimizers[name].zero_grad()
             losses[name] = torch.stack(of_batches).mean().item()  # waits for the step
@@ -169,7 +165,11 @@ def main() -> None:
     print(f"\n{'':5} {'step time':>12} {'gradient error vs fp64':>24} {'final loss':>12}")
     for name in models:
         print(f"{name} {medians[name]:9.1f} ms {errors[name]:24.1e} {losses[name]:12.4f}")
-    print(f"\nfused runs at {medians['stock'] / medians['fused']:.2f}x the speed of stock.")
+    if device == "cpu":
+        print(f"\n{CPU_NOTE}")
+    else:
+        ratio = medians["stock"] / medians["fused"]
+        print(f"\nA whole step, update included, runs at {ratio:.2f}x the speed of stock.")
 
 
 if __name__ == "__main__":
