@@ -8,7 +8,7 @@ SANITIZER ?= compute-sanitizer
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 LINTERS := ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
-CXX_FILES = $(shell find csrc examples -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+CXX_FILES = $(shell find csrc examples benchmarks tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
 # Sets the shell's $python to an interpreter that has torch, ninja and the packages named.
 with = python=$$($(PYTHON) scripts/environment.py $(1)) &&

@@ -12,6 +12,8 @@ from typing import TypeVar
 
 import torch
 
+from .held import sms_held
+
 T = TypeVar("T")
 Contenders = Mapping[str, Callable[[T], object]]
 
@@ -61,23 +63,31 @@ def _captured(run: Callable[[T], object], sets: list[T], calls: int) -> torch.cu
     return graph
 
 
-def gpu_times(contenders: Contenders[T], sets: list[T], expected: float) -> dict[str, float]:
-    """Microseconds for each call, from graph replays. `expected` only sets their length."""
+def gpu_times(
+    contenders: Contenders[T], sets: list[T], expected: float, held: int = 0
+) -> dict[str, float]:
+    """Microseconds for each call, from graph replays, with `held` SMs kept busy.
+
+    `expected` only sets the replays' length.
+    """
     calls = len(sets) * math.ceil(MICROSECONDS_PER_TURN / max(expected, 20) / len(sets))
     graphs = {name: _captured(run, sets, calls) for name, run in contenders.items()}
+    for graph in graphs.values():
+        graph.replay()
     turns: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in graphs}
     shuffle = random.Random(0).sample
     # Nothing waits between turns: the card stays under load, as it is in training.
-    for _ in range(ROUNDS + 1):
-        for name in shuffle(list(graphs), len(graphs)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            graphs[name].replay()
-            end.record()
-            turns[name].append([start, end])
+    with sms_held(held):
+        for _ in range(ROUNDS):
+            for name in shuffle(list(graphs), len(graphs)):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                start.record()
+                graphs[name].replay()
+                end.record()
+                turns[name].append([start, end])
     torch.cuda.synchronize()
     return {
-        name: statistics.median(start.elapsed_time(end) for start, end in events[1:]) * 1e3 / calls
+        name: statistics.median(start.elapsed_time(end) for start, end in events) * 1e3 / calls
         for name, events in turns.items()
     }
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fused_wgrad as fw
-from fused_wgrad._build import _extension
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -75,7 +74,9 @@ def assert_norm(actual, expected, rtol=NORM_RTOL):
     torch.testing.assert_close(actual.double().cpu(), expected.cpu(), rtol=rtol, atol=0)
 
 
-def run_and_check(input, grad_output, main_grad, backend, overwrite=False, **options):
+def run_and_check(
+    input, grad_output, main_grad, backend, overwrite=False, run=fw.wgrad_accumulate, **options
+):
     """Calls wgrad_accumulate with a bias_grad and an sq_norm, and checks all three results."""
     bias_grad = randn(main_grad.shape[0], dtype=main_grad.dtype, device=main_grad.device)
     sq_norm = torch.full((1,), torch.nan, device=main_grad.device)
@@ -87,7 +88,7 @@ def run_and_check(input, grad_output, main_grad, backend, overwrite=False, **opt
     else:
         expected += main_grad
         expected_bias += bias_grad
-    fw.wgrad_accumulate(
+    run(
         input,
         grad_output,
         main_grad,
@@ -137,14 +138,14 @@ def no_host_sync():
 
 
 @contextlib.contextmanager
-def forced_tiling(tiling=(192, 1)):
-    """Sends the Hopper kernel, if there is one, all that it can take: no race decides the test."""
-    force = _extension.load().force_tiling if IS_HOPPER else lambda _: None
-    force(tiling)
+def forced_tiling():
+    """No race decides the test: the Hopper kernel takes every sizeable call that wants a sum."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
     finally:
-        force(None)
+        torch.use_deterministic_algorithms(before)
 
 
 def kernels_launched(run):

@@ -28,39 +28,65 @@ WgradProblem tidied(WgradProblem problem) {
   return problem;
 }
 
-// Runs the Hopper kernel, unless it cannot or cuBLASLt is expected to be faster.
-bool try_sm90([[maybe_unused]] const WgradProblem& problem,
-              [[maybe_unused]] const WgradExtras& extras, [[maybe_unused]] Backend backend,
-              [[maybe_unused]] const Context& context) {
+bool fits_sm90([[maybe_unused]] const WgradProblem& problem, [[maybe_unused]] Backend backend,
+               [[maybe_unused]] const Context& context) {
 #ifdef FUSED_WGRAD_SM90
-  if (backend == Backend::kBlasLt || !sm90::supports(problem, context)) return false;
-  const auto tiling = sm90::choose(problem, extras, backend, context);
-  if (tiling) sm90::run(problem, extras, *tiling, context);
-  return tiling.has_value();
+  const bool may =
+      backend == Backend::kSm90 ? sm90::has_extras(problem) : backend == Backend::kAuto;
+  return may && sm90::supports(problem, context);
 #else
   return false;
 #endif
 }
 
-}  // namespace
+Outcome dispatch(WgradProblem problem, const WgradExtras& extras, Backend backend,
+                 const Context& context);
 
-Outcome wgrad(const WgradProblem& given, const WgradExtras& extras, Backend backend,
-              const Context& context) {
-  WgradProblem problem = tidied(given);
-  if (try_sm90(problem, extras, backend, context)) return Outcome::kWithExtras;
-  if (backend == Backend::kSm90) return Outcome::kUnsupported;
-
+// Through the library, or through scratch whose panels may run on either kernel.
+bool run_otherwise(WgradProblem problem, Backend backend, const Context& context) {
   if (!problem.main_grad.is_row_major() && problem.main_grad.transposed().is_row_major()) {
     std::swap(problem.input, problem.grad_output);
     problem.main_grad = problem.main_grad.transposed();
+    return dispatch(problem, {}, backend, context) != Outcome::kUnsupported;
   }
-  const auto supports = [&](const WgradProblem& panel) { return blaslt::supports(panel, context); };
-  const auto multiply = [&](const WgradProblem& part) {
-    return try_sm90(part, {}, backend, context) || blaslt::run(part, context);
+  if (!needs_staging(problem)) return blaslt::run(problem, context);
+  const auto supports = [&](const WgradProblem& panel) {
+    return fits_sm90(panel, backend, context) || blaslt::supports(panel, context);
   };
-  const bool done =
-      needs_staging(problem) ? run_staged(problem, supports, multiply, context) : multiply(problem);
+  const auto run = [&](const WgradProblem& panel) {
+    return fits_sm90(panel, backend, context)
+               ? dispatch(panel, {}, backend, context) != Outcome::kUnsupported
+               : blaslt::run(panel, context);
+  };
+  return run_staged(problem, supports, run, context);
+}
+
+Outcome dispatch(WgradProblem problem, [[maybe_unused]] const WgradExtras& extras, Backend backend,
+                 const Context& context) {
+#ifdef FUSED_WGRAD_SM90
+  if (fits_sm90(problem, backend, context)) {
+    const auto rival = [&](const WgradProblem& it) {
+      return run_otherwise(it, Backend::kAuto, context);
+    };
+    const bool has_extras = sm90::has_extras(problem);
+    const WgradExtras offered = has_extras ? extras : WgradExtras{};
+    const sm90::Choice choice = sm90::choose(problem, offered, rival, context);
+    if (backend == Backend::kAuto && !choice.beats_rival && rival(problem)) {
+      return Outcome::kProductOnly;
+    }
+    sm90::run(problem, offered, choice.tiling, context);
+    return has_extras ? Outcome::kWithExtras : Outcome::kProductOnly;
+  }
+#endif
+  const bool done = backend != Backend::kSm90 && run_otherwise(problem, backend, context);
   return done ? Outcome::kProductOnly : Outcome::kUnsupported;
+}
+
+}  // namespace
+
+Outcome wgrad(const WgradProblem& problem, const WgradExtras& extras, Backend backend,
+              const Context& context) {
+  return dispatch(tidied(problem), extras, backend, context);
 }
 
 bool grouped_wgrad([[maybe_unused]] const GroupedProblem& given,

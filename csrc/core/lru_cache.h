@@ -26,12 +26,15 @@ class LruCache {
   void put(const Key& key, Value value) {
     const std::lock_guard lock(mutex_);
     if (const auto found = index_.find(key); found != index_.end()) entries_.erase(found->second);
-    entries_.emplace_front(key, std::move(value));
-    index_[key] = entries_.begin();
-    if (entries_.size() > capacity_) {
-      index_.erase(entries_.back().first);
-      entries_.pop_back();
-    }
+    insert(key, std::move(value));
+  }
+
+  // Returns the value that the key then has. Threads that worked one out at once all use the first.
+  Value put_if_absent(const Key& key, Value value) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = index_.find(key); found != index_.end()) return found->second->second;
+    insert(key, value);
+    return value;
   }
 
   size_t size() {
@@ -41,6 +44,15 @@ class LruCache {
 
  private:
   using Entries = std::list<std::pair<Key, Value>>;
+
+  void insert(const Key& key, Value value) {
+    entries_.emplace_front(key, std::move(value));
+    index_[key] = entries_.begin();
+    if (entries_.size() > capacity_) {
+      index_.erase(entries_.back().first);
+      entries_.pop_back();
+    }
+  }
 
   const size_t capacity_;
   std::mutex mutex_;

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <numeric>
 #include <vector>
 
 #include "blaslt/whole_grains.h"
+#include "spot_check.h"
 
 namespace fused_wgrad {
 namespace {
@@ -109,7 +111,7 @@ bool is_capturing(gpu::Stream stream) {
 }
 
 std::vector<float> race(const WgradProblem& problem, int candidates,
-                        const std::function<void(int, const WgradProblem&)>& run,
+                        const std::function<bool(int, const WgradProblem&)>& run,
                         const Context& context) {
   const RelaxedCapture relaxed;
   const Matrix& output = problem.main_grad;
@@ -123,16 +125,28 @@ std::vector<float> race(const WgradProblem& problem, int candidates,
   const size_t bytes = first + gradients * each;
   const Scratch scratch = allocate_if_plentiful(bytes, context);
   if (!scratch) return {};
-  const auto clear = [&](size_t count) {
-    GPU_CHECK(GPU(MemsetAsync)(scratch.get(), 0, count, context.stream));
+  char* const start = static_cast<char*>(scratch.get());
+  const auto clear = [&](size_t offset, size_t count) {
+    GPU_CHECK(GPU(MemsetAsync)(start + offset, 0, count, context.stream));
   };
-  const auto run_trial = [&](int candidate, int call) {
+  const auto trial_of = [&](int call) {
     WgradProblem trial = problem;
-    trial.main_grad.data = static_cast<char*>(scratch.get()) + first + call % gradients * each;
-    run(candidate, trial);
+    trial.main_grad.data = start + first + call % gradients * each;
+    return trial;
   };
-  clear(bytes);
-  for (int candidate = 0; candidate < candidates; ++candidate) run_trial(candidate, 0);  // loads it
+  std::vector<int> is_wrong(candidates), refused(candidates);
+  const auto run_trial = [&](int candidate, int call) {
+    refused[candidate] |= !run(candidate, trial_of(call));
+  };
+  clear(0, bytes);
+  for (int candidate = 0; candidate < candidates; ++candidate) {
+    clear(first, each);
+    run_trial(candidate, 0);  // also loads it
+    spot_check(trial_of(0), reinterpret_cast<int*>(start) + candidate, context.stream);
+  }
+  GPU_CHECK(GPU(MemcpyAsync)(is_wrong.data(), start, candidates * sizeof(int),
+                             GPU(MemcpyDeviceToHost), context.stream));
+  GPU_CHECK(GPU(StreamSynchronize)(context.stream));
 
   // The clock drifts as the card warms up, so rounds go forwards and backwards in turn.
   const auto candidate_at = [&](int turn) {
@@ -144,7 +158,7 @@ std::vector<float> race(const WgradProblem& problem, int candidates,
   std::vector<Event> starts(turns), ends(turns);
   for (int turn = 0; turn < turns; ++turn) {
     // In training, a gradient is never still in the cache. This also lets the host run ahead.
-    clear(kFlushBytes);
+    clear(0, kFlushBytes);
     starts[turn].record(context.stream);
     for (int call = 0; call < calls; ++call) run_trial(candidate_at(turn), call);
     ends[turn].record(context.stream);
@@ -156,10 +170,12 @@ std::vector<float> race(const WgradProblem& problem, int candidates,
   }
   const int kept = rounds * 3 / 4;  // the slowest may have been interrupted
   std::vector<float> scores;
-  for (std::vector<float>& of_candidate : times) {
-    std::sort(of_candidate.begin(), of_candidate.end());
-    const float sum = std::accumulate(of_candidate.begin(), of_candidate.begin() + kept, 0.0f);
-    scores.push_back(sum * 1000 / (kept * calls));
+  for (int candidate = 0; candidate < candidates; ++candidate) {
+    std::vector<float>& its = times[candidate];
+    std::sort(its.begin(), its.end());
+    const float sum = std::accumulate(its.begin(), its.begin() + kept, 0.0f);
+    const bool is_out = refused[candidate] || is_wrong[candidate];
+    scores.push_back(is_out ? std::numeric_limits<float>::infinity() : sum * 1000 / (kept * calls));
   }
   ++races;
   return scores;

@@ -40,10 +40,11 @@ class RelaxedCapture {
 };
 
 // The microseconds that run(candidate, trial) takes for each candidate, where `trial` is the
-// problem with scratch in place of main_grad. Returns nothing when memory is short. Waits for the
-// stream, which must not be capturing.
+// problem with scratch in place of main_grad. They are infinite for one that returns false, or
+// whose result is wrong. Returns nothing when memory is short. Waits for the stream, which must not
+// be capturing.
 std::vector<float> race(const WgradProblem& problem, int candidates,
-                        const std::function<void(int, const WgradProblem&)>& run,
+                        const std::function<bool(int, const WgradProblem&)>& run,
                         const Context& context);
 
 // How many races have been timed in this process.

@@ -1,10 +1,8 @@
 // The extension's entry point. Each binding is wrapped, so that torch's exceptions, such as running
 // out of memory, become their Python types.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include "../core/blaslt/blaslt.h"
 #include "../core/tuning.h"
+#include "tensors.h"
 
 #ifdef FUSED_WGRAD_SM90
 #include "../core/sm90/sm90.h"
@@ -15,22 +13,37 @@ namespace fused_wgrad {
 void bind_wgrad(pybind11::module_& module);
 void bind_multi_tensor(pybind11::module_& module);
 void bind_linear(pybind11::module_& module);
+void bind_vocabulary(pybind11::module_& module);
+void bind_chunks(pybind11::module_& module);
+
+#ifdef FUSED_WGRAD_SM90
+// The Hopper kernel in the tiling given, with no race. The caller has checked the arguments.
+static void wgrad_in_tiling(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
+                            const MaybeTensor& bias_grad, const MaybeTensor& sq_norm,
+                            bool overwrite, int sm_margin, std::array<int, 4> tiling) {
+  const Call call(main_grad.device());
+  const WgradProblem problem = problem_of(input, grad_output, main_grad, overwrite, sm_margin);
+  TORCH_CHECK(sm90::supports(problem, call.context) &&
+                  (sm90::has_extras(problem) || !(bias_grad || sq_norm)),
+              "the Hopper kernel cannot run this call");
+  sm90::run(problem, {pointer<float>(bias_grad), pointer<float>(sq_norm)},
+            {tiling[0], tiling[1], tiling[2], tiling[3]}, call.context);
+}
+#endif
 
 PYBIND11_MODULE(_C, module) {
   bind_wgrad(module);
   bind_multi_tensor(module);
   bind_linear(module);
+  bind_vocabulary(module);
+  bind_chunks(module);
 
-  // For tests and benchmarks.
+  // To look inside. None of these changes what any other call does.
   module.attr("most_plans") = blaslt::kMostPlans;
   module.def("plan_count", blaslt::plan_count);
   module.def("tuning_count", tuning_count);
-  module.def("pretend_no_algorithm", blaslt::pretend_no_algorithm);
 #ifdef FUSED_WGRAD_SM90
-  module.def("force_tiling", [](std::optional<std::pair<int, int>> tiling) {
-    sm90::force_tiling(tiling ? std::optional(sm90::Tiling{tiling->first, tiling->second})
-                              : std::nullopt);
-  });
+  module.def("wgrad_in_tiling", torch::wrap_pybind_function(wgrad_in_tiling));
 #endif
 }
 

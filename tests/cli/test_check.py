@@ -5,7 +5,6 @@ import sys
 import pytest
 import torch
 
-from fused_wgrad._build import _extension
 from fused_wgrad._cli import _main, _self_test
 
 
@@ -32,13 +31,3 @@ def test_with_no_gpu_the_command_fails_and_says_why(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["fused_wgrad", "check"])
     with pytest.raises(SystemExit, match="sees no GPU"):
         _main.main()
-
-
-@pytest.mark.gpu
-def test_rows_say_when_the_library_has_no_algorithm(capsys):
-    _extension.load().pretend_no_algorithm(True)
-    try:
-        assert _self_test.run("cuda"), capsys.readouterr().out
-    finally:
-        _extension.load().pretend_no_algorithm(False)
-    assert "no algorithm" in capsys.readouterr().out.splitlines()[0]

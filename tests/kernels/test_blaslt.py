@@ -1,13 +1,17 @@
 """The Lt back end's plans, tuning and scratch."""
 
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import fused_wgrad as fw
 from fused_wgrad._build import _extension
-from fused_wgrad._kernels import _wgrad
+from scripts.build_library import build_library
 
 from helpers import FP32, assert_matches, laid_out, operands, product, relative_error
 
@@ -132,17 +136,37 @@ def test_tf32_is_used_only_when_torch_allows_it():
         assert errors["high"] > 1e-5
 
 
-@pytest.mark.parametrize("shape", [(64, 24, 16), (1000, 1001, 1003)], ids=str)
-def test_without_an_algorithm_torch_accumulates_and_warns_once(shape):
-    _wgrad._warn_of_no_algorithm.cache_clear()
-    tensors = operands(*shape, "cuda", FP32)
-    _extension.load().pretend_no_algorithm(True)
-    try:
-        with pytest.raises(RuntimeError, match="backend='blaslt' cannot run"):
-            fw.wgrad_accumulate(*tensors, backend="blaslt")
-        with pytest.warns(RuntimeWarning, match="no algorithm") as caught:
-            for _ in range(2):
-                accumulate_and_check(*tensors, backend="auto")
-    finally:
-        _extension.load().pretend_no_algorithm(False)
-    assert len(caught) == 1
+@pytest.mark.parametrize("backend", ["auto", "blaslt"])
+def test_threads_that_tune_one_shape_at_once_get_the_same_bits(backend):
+    for out_features in range(520, 584, 8):
+        input, grad_output, old = operands(8192, out_features, 648, "cuda")
+        torch.cuda.synchronize()
+        start = threading.Barrier(4)
+
+        def results(_, input=input, grad_output=grad_output, old=old, start=start):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                gradients = [old.clone(), old.clone()]
+                start.wait()
+                for gradient in gradients:
+                    fw.wgrad_accumulate(input, grad_output, gradient, backend=backend)
+                return [gradient.cpu() for gradient in gradients]
+
+        with ThreadPoolExecutor(4) as pool:
+            found = [gradient for pair in pool.map(results, range(4)) for gradient in pair]
+        assert all(torch.equal(gradient, found[0]) for gradient in found)
+
+
+def test_scratch_comes_from_a_pluggable_allocator(tmp_path):
+    library = build_library(Path(__file__).with_name("counting_allocator.cpp"), tmp_path)
+    script = f"""
+import ctypes, torch, fused_wgrad as fw
+allocator = torch.cuda.memory.CUDAPluggableAllocator({str(library)!r}, "allocate", "release")
+torch.cuda.memory.change_current_allocator(allocator)
+allocations = ctypes.c_int.in_dll(ctypes.CDLL({str(library)!r}), "allocations")
+ones, main_grad = torch.ones(64, 16, device="cuda"), torch.zeros(8, 8, device="cuda")
+before = allocations.value
+fw.wgrad_accumulate(ones[:, ::2], ones[:, ::2], main_grad)
+assert allocations.value > before
+assert main_grad.eq(64).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(fw.__file__).parents[1])

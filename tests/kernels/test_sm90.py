@@ -1,11 +1,13 @@
 """The Hopper kernel in each of its tilings."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
 import fused_wgrad as fw
+from benchmarks.held import sms_held
 from fused_wgrad._build import _extension
 
 from helpers import (
@@ -14,7 +16,6 @@ from helpers import (
     FP32,
     assert_guards_intact,
     assert_matches,
-    forced_tiling,
     kernels_launched,
     laid_out,
     operands,
@@ -25,10 +26,27 @@ from helpers import (
 pytestmark = pytest.mark.hopper
 
 
-@pytest.fixture(params=[(192, 1), (192, 2), (192, 3), (128, 1), (128, 5)], ids=str)
-def tiling(request):
-    with forced_tiling(request.param):
-        yield
+ALL = 1 << 30
+# Narrow tiles in a row, passes, tiles in the tail, and its pieces.
+TILINGS = {
+    "whole tiles": (0, 1, 0, 1),
+    "a cut tail": (2, 1, 5, 3),
+    "passes": (ALL, 5, 0, 1),
+    "passes and a tail": (0, 2, ALL, 2),
+}
+
+
+@pytest.fixture(params=TILINGS)
+def tiled(request):
+    """`wgrad_accumulate`, in one tiling."""
+
+    def run(*tensors, bias_grad=None, sq_norm=None, overwrite=False, sm_margin=0, backend="sm90"):
+        tiling = TILINGS[request.param]
+        _extension.load().wgrad_in_tiling(
+            *tensors, bias_grad, sq_norm, overwrite, sm_margin, tiling
+        )
+
+    return run
 
 
 def margin_leaving(sms):
@@ -37,10 +55,51 @@ def margin_leaving(sms):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_ragged_tiles_one_after_another(tiling, overwrite):
+def test_ragged_tiles_one_after_another(tiled, overwrite):
     tensors = [laid_out(t, "row_strided", 8) for t in operands(333, 520, 584, "cuda")]
-    run_and_check(*tensors, "sm90", overwrite, sm_margin=margin_leaving(4))
+    run_and_check(*tensors, "sm90", overwrite, tiled, sm_margin=margin_leaving(4))
     assert_guards_intact(tensors[2])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_a_16_bit_gradient_is_rounded_once(tiled, dtype, overwrite):
+    tensors = operands(333, 264, 328, "cuda", dtype, dtype)
+    input, grad_output, main_grad = (laid_out(t, "row_strided", 8) for t in tensors)
+    expected = product(input, grad_output) + (0 if overwrite else main_grad)
+    tiled(input, grad_output, main_grad, overwrite=overwrite, sm_margin=margin_leaving(4))
+    assert_matches(main_grad, expected, dtype)
+    assert_guards_intact(main_grad)
+
+
+@pytest.mark.parametrize("which", ["input", "grad_output"])
+def test_an_infinite_operand_gives_an_infinite_sum_of_squares(tiled, which):
+    input, grad_output, main_grad = operands(200, 264, 200, "cuda")
+    (input if which == "input" else grad_output)[7, 199] = torch.inf
+    sq_norm = main_grad.new_empty(2)
+    tiled(input, grad_output, main_grad.clone(), sq_norm=sq_norm[0])
+    fw.grouped_wgrad_accumulate(input, grad_output, main_grad[None], [200], sq_norm=sq_norm[1:])
+    assert sq_norm.isposinf().all()
+
+
+def test_streams_and_graphs_do_not_share_a_counter(tiled):
+    ones = torch.ones(1024, 2048, dtype=BF16, device="cuda")
+    main_grads = torch.zeros(4, 2048, 2048, device="cuda")
+    graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
+    for graph, main_grad in zip(graphs, main_grads, strict=False):
+        with torch.cuda.graph(graph):
+            tiled(ones, ones, main_grad, sm_margin=100)
+    runs = [graph.replay for graph in graphs]
+    runs += [partial(tiled, ones, ones, main_grad, sm_margin=100) for main_grad in main_grads[2:]]
+    streams = [torch.cuda.Stream() for _ in runs]
+    torch.cuda.synchronize()
+    for _ in range(50):
+        for stream, run in zip(streams, runs, strict=True):
+            with torch.cuda.stream(stream):
+                run()
+    torch.cuda.synchronize()
+    assert main_grads.eq(50 * 1024).all()
 
 
 @pytest.mark.sanitize
@@ -61,7 +120,7 @@ def test_an_empty_group_is_measured_but_not_written(in_features):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_problems(tiling, seed):
+def test_random_problems(tiled, seed):
     draw = random.Random(seed)
     tokens = draw.choice([1, 31, 64, draw.randint(1, 3000)])
     out_features, in_features = draw.randint(1, 2500), 4 * draw.randint(1, 700)
@@ -69,44 +128,61 @@ def test_random_problems(tiling, seed):
     input, grad_output, main_grad = (laid_out(t, "row_strided", -t.shape[1] % 8) for t in tensors)
     sm_margin = draw.choice([0, 0, margin_leaving(2), margin_leaving(14)])
     expected = main_grad + product(input, grad_output)
-    fw.wgrad_accumulate(input, grad_output, main_grad, backend="sm90", sm_margin=sm_margin)
+    tiled(input, grad_output, main_grad, sm_margin=sm_margin)
     assert_matches(main_grad, expected)
-    run_and_check(input, grad_output, main_grad, "sm90", seed % 3 == 0, sm_margin=sm_margin)
+    run_and_check(input, grad_output, main_grad, "sm90", seed % 3 == 0, tiled, sm_margin=sm_margin)
     assert_guards_intact(main_grad)
 
 
-def test_rows_and_columns_outside_the_operands_are_not_read(tiling):
+def test_rows_and_columns_outside_the_operands_are_not_read(tiled):
     input, grad_output, main_grad = operands(120, 64, 64, "cuda")
     for operand in (input, grad_output):
         operand[101:] = operand[:, 40:] = operand[:3] = torch.nan
-    run_and_check(input[3:101, :40], grad_output[3:101, :40], main_grad[:40, :40], "sm90")
+    run_and_check(
+        input[3:101, :40], grad_output[3:101, :40], main_grad[:40, :40], "sm90", run=tiled
+    )
 
 
-@pytest.mark.parametrize("busy", [False, True])
-@pytest.mark.parametrize("shape", [(520, 4104, 2056), (8200, 1032, 776)], ids=str)
-def test_a_thousand_repeats_give_the_same_bits(shape, busy):
+@pytest.mark.parametrize("beside", ["nothing", "other GEMMs", "SMs held"])
+@pytest.mark.parametrize(
+    "shape", [(520, 4104, 2056), (8200, 1032, 776), (4100, 4096, 2048)], ids=str
+)
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_thousand_repeats_give_the_same_bits(shape, beside, grouped):
     input, grad_output, old = operands(*shape, "cuda")
     noise, other_stream = torch.randn(2048, 2048, device="cuda").to(BF16), torch.cuda.Stream()
-    torch.cuda.synchronize()
+    ends = torch.tensor([100, shape[0]], device="cuda")
 
     def results():
+        if grouped:
+            main_grad, sq_norm = torch.stack([old, old]), old.new_empty(2)
+            fw.grouped_wgrad_accumulate(input, grad_output, main_grad, ends, sq_norm=sq_norm)
+            return main_grad, sq_norm
         main_grad, bias_grad, sq_norm = old.clone(), old[:, 0].clone(), old.new_empty(1)
         fw.wgrad_accumulate(
             input, grad_output, main_grad, bias_grad=bias_grad, sq_norm=sq_norm, backend="sm90"
         )
-        return torch.cat([main_grad.flatten(), bias_grad, sq_norm])
+        return main_grad, bias_grad, sq_norm
 
-    first, differences = results(), 0
-    for _ in range(1000):
-        if busy:
-            with torch.cuda.stream(other_stream):
-                (noise @ noise).relu_()
-        differences += (results() != first).sum()
+    first, differs = results(), torch.tensor(False, device="cuda")
+
+    def repeat(times):
+        for _ in range(times):
+            if beside == "other GEMMs":
+                with torch.cuda.stream(other_stream):
+                    (noise @ noise).relu_()
+            for result, expected in zip(results(), first, strict=True):
+                differs.logical_or_((result != expected).any())
+
     torch.cuda.synchronize()
-    assert differences == 0
+    repeat(2)  # loads the kernels, which could not be done beside held SMs
+    with sms_held(17 if beside == "SMs held" else 0):
+        repeat(1000)
+    torch.cuda.synchronize()
+    assert not differs
 
 
-def test_back_to_back_calls_see_each_others_results(tiling):
+def test_back_to_back_calls_see_each_others_results(tiled):
     """Each kernel may start before the previous one has ended."""
     ones = torch.ones(512, 1024, dtype=BF16, device="cuda")
     main_grad, sq_norms = torch.zeros(1024, 1024, device="cuda"), torch.zeros(50, device="cuda")
@@ -114,7 +190,7 @@ def test_back_to_back_calls_see_each_others_results(tiling):
     with torch.cuda.graph(graph):
         for call in range(50):
             sq_norm = sq_norms[call] if call % 2 else None
-            fw.wgrad_accumulate(ones, ones, main_grad, sq_norm=sq_norm, backend="sm90")
+            tiled(ones, ones, main_grad, sq_norm=sq_norm)
     graph.replay()
     assert (main_grad == 50 * 512).all()
     expected = (torch.arange(2, 51, 2, device="cuda") * 512.0 * 1024) ** 2
@@ -140,7 +216,7 @@ def test_auto_takes_it_for_a_large_layer_and_needs_no_other_pass():
 
 def test_one_race_serves_nearby_token_counts_and_every_extra():
     races = []
-    for tokens in (16000, 8200, 16384):
+    for tokens in (16000, 8256, 16384):
         for backend in ("auto", "sm90"):
             run_and_check(*operands(tokens, 520, 776, "cuda"), backend)
             races.append(_extension.load().tuning_count())

@@ -1,8 +1,6 @@
 #include "blaslt.h"
 
 #include <algorithm>
-#include <atomic>
-#include <limits>
 
 #include "../lru_cache.h"
 #include "../tuning.h"
@@ -26,10 +24,8 @@ struct Plan {
 auto& plans = *new LruCache<ProblemKey, Plan>(kMostPlans);
 auto& winners = *new LruCache<ProblemKey, LtAlgorithm>(kMostPlans);
 
-std::atomic<bool> no_algorithm{false};
-
 Plan plan_for(const WgradProblem& problem, const Context& context) {
-  if (no_algorithm || lt_handle(context) == nullptr) return {};
+  if (lt_handle(context) == nullptr) return {};
   const ProblemKey key = exact_key(problem, context.device);
   if (const auto known = plans.find(key)) return *known;
 
@@ -41,8 +37,18 @@ Plan plan_for(const WgradProblem& problem, const Context& context) {
     plan.algorithm = best.front();
     plan.awaits_tuning = wants_tuning(problem);
   }
-  plans.put(key, plan);
-  return plan;
+  return plans.put_if_absent(key, plan);
+}
+
+LtAlgorithm fastest(const std::vector<LtAlgorithm>& candidates, const LtMatmul& matmul,
+                    const WgradProblem& problem, const Context& context) {
+  const auto run = [&](int index, const WgradProblem& trial) {
+    return matmul.run(trial, candidates[index], context);
+  };
+  std::vector<float> times = race(problem, candidates.size(), run, context);
+  if (!times.empty()) times[0] *= 1 - kNoise;  // the heuristic's choice wins a close race
+  // If all seem wrong, the operands have defeated the check, and the first is as good as any.
+  return candidates[std::min_element(times.begin(), times.end()) - times.begin()];
 }
 
 LtAlgorithm tuned_algorithm(const Plan& plan, const WgradProblem& problem, const Context& context) {
@@ -52,26 +58,15 @@ LtAlgorithm tuned_algorithm(const Plan& plan, const WgradProblem& problem, const
   if (candidates.size() < 2) return *plan.algorithm;
 
   const ProblemKey key = tuning_key(problem, context.device);
-  if (const auto winner = winners.find(key)) {
-    // It won at another token count, so it is known to be valid only if it is offered again.
-    for (const LtAlgorithm& candidate : candidates) {
-      if (is_same_kernel(candidate, *winner)) return candidate;
-    }
-    return *plan.algorithm;
+  std::optional<LtAlgorithm> winner = winners.find(key);
+  if (!winner) {
+    winner = winners.put_if_absent(key, fastest(candidates, *plan.matmul, problem, context));
   }
-  std::vector<bool> refused(candidates.size());
-  const auto run = [&](int index, const WgradProblem& trial) {
-    if (!plan.matmul->run(trial, candidates[index], context)) refused[index] = true;
-  };
-  std::vector<float> times = race(problem, candidates.size(), run, context);
-  if (!times.empty()) times[0] *= 1 - kNoise;  // the heuristic's choice wins a close race
-  for (size_t index = 0; index < times.size(); ++index) {
-    if (refused[index]) times[index] = std::numeric_limits<float>::infinity();
+  // It may have won at another token count, so it is known to be valid only if it is offered again.
+  for (const LtAlgorithm& candidate : candidates) {
+    if (is_same_kernel(candidate, *winner)) return candidate;
   }
-  const LtAlgorithm& fastest =
-      candidates[std::min_element(times.begin(), times.end()) - times.begin()];
-  winners.put(key, fastest);
-  return fastest;
+  return *plan.algorithm;
 }
 
 Plan tuned_plan(const WgradProblem& problem, const Context& context) {
@@ -125,7 +120,5 @@ bool run(const WgradProblem& problem, const Context& context) {
 }
 
 size_t plan_count() { return plans.size(); }
-
-void pretend_no_algorithm(bool enabled) { no_algorithm = enabled; }
 
 }  // namespace fused_wgrad::blaslt

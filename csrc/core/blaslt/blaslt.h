@@ -19,7 +19,4 @@ bool tune(const WgradProblem& problem, const Context& context);
 
 size_t plan_count();
 
-// For tests of the path taken when the heuristic finds nothing.
-void pretend_no_algorithm(bool enabled);
-
 }  // namespace fused_wgrad::blaslt

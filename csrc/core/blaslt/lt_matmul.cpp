@@ -39,6 +39,16 @@ int token_parts([[maybe_unused]] const LtAlgorithm& algorithm) {
   return std::max(parts, 1);
 }
 
+bool is_refusal(BLAS(Status_t) status) {
+#ifdef FUSED_WGRAD_ROCM
+  // hipBLASLt says these of a problem that it will not run. A failed launch also tells the runtime.
+  if (status == HIPBLAS_STATUS_INVALID_VALUE || status == HIPBLAS_STATUS_INTERNAL_ERROR) {
+    return hipPeekAtLastError() == hipSuccess;
+  }
+#endif
+  return status == BLAS_CONST(STATUS_NOT_SUPPORTED) || status == BLAS_CONST(STATUS_ARCH_MISMATCH);
+}
+
 }  // namespace
 
 bool is_same_kernel(const LtAlgorithm& a, const LtAlgorithm& b) {
@@ -136,9 +146,7 @@ bool LtMatmul::run(const WgradProblem& problem, const LtAlgorithm& algorithm,
       lt_handle(context), operation_.get(), &alpha, problem.input.data, input_.get(),
       problem.grad_output.data, grad_output_.get(), &beta, output, main_grad_.get(), output,
       main_grad_.get(), &algorithm.algo, workspace.get(), algorithm.workspaceSize, context.stream);
-  if (status == BLAS_CONST(STATUS_NOT_SUPPORTED) || status == BLAS_CONST(STATUS_ARCH_MISMATCH)) {
-    return false;
-  }
+  if (is_refusal(status)) return false;
   gpu::check(status, "the Lt library's matmul");
   return true;
 }

@@ -1,10 +1,11 @@
 // Whether this kernel or cuBLASLt runs a layer, and in which tiling. cuBLASLt has hundreds of
 // kernels, and no rule foresees when one of them suits a shape, so they race once for each layer.
 #include <algorithm>
-#include <atomic>
+#include <cmath>
 
 #include "../blaslt/blaslt.h"
 #include "../lru_cache.h"
+#include "../staging.h"
 #include "../tuning.h"
 #include "sm90.h"
 
@@ -15,13 +16,15 @@ constexpr double kLeastFlops = 1e9;
 // Where nothing may be timed, this kernel takes gradients of five waves of tiles or more.
 constexpr int64_t kLargeGradient = int64_t{1} << 24;
 
+// A race is run on a free GPU. Beside communication the library loses far more than this share.
+constexpr float kAllowance = 0.015f;
+
 struct Verdict {
   Tiling tiling;
-  float microseconds_behind;  // cuBLASLt's product
+  float microseconds_behind;  // the rival's product
 };
 
 auto& verdicts = *new LruCache<ProblemKey, Verdict>(blaslt::kMostPlans);
-std::atomic<Tiling> forced{Tiling{0, 0}};
 
 int64_t gradient_size(const WgradProblem& problem) {
   return problem.out_features() * problem.in_features();
@@ -42,42 +45,38 @@ Verdict guessed(const WgradProblem& problem, const Context& context) {
           gradient_size(problem) >= kLargeGradient ? 0.0f : 1.0f};
 }
 
-Verdict raced(const WgradProblem& problem, const Context& context) {
-  const auto tilings = promising_tilings(problem, context);
+Verdict raced(const WgradProblem& problem, const Rival& rival, const Context& context) {
+  const std::vector<Tiling> tilings = promising_tilings(problem, context);
   // Tuned first, so that the two races do not hold their scratch at once.
-  bool library_runs = blaslt::tune(problem, context);
+  if (!needs_staging(problem)) blaslt::tune(problem, context);
   const auto run_candidate = [&](int candidate, const WgradProblem& trial) {
-    if (candidate > 0) return run(trial, {}, tilings[candidate - 1], context);
-    library_runs &= blaslt::run(trial, context);
+    if (candidate == 0) return rival(trial);
+    run(trial, {}, tilings[candidate - 1], context);
+    return true;
   };
   const std::vector<float> times = race(problem, 1 + tilings.size(), run_candidate, context);
-  if (times.empty()) return guessed(problem, context);
+  if (times.empty() || std::isinf(*std::min_element(times.begin(), times.end()))) {
+    return guessed(problem, context);
+  }
   const auto best = std::min_element(times.begin() + 1, times.end());
-  return {tilings[best - times.begin() - 1], library_runs ? *best - times[0] : 0};
+  return {tilings[best - times.begin() - 1], *best * (1 - kAllowance) - times[0]};
 }
 
-Verdict verdict_on(const WgradProblem& problem, const Context& context) {
+Verdict verdict_on(const WgradProblem& problem, const Rival& rival, const Context& context) {
   if (!wants_tuning(problem)) return guessed(problem, context);
   const ProblemKey key = tuning_key(problem, context.device);
   if (const auto known = verdicts.find(key)) return *known;
   if (is_capturing(context.stream)) return guessed(problem, context);
-  const Verdict verdict = raced(problem, context);
-  verdicts.put(key, verdict);
-  return verdict;
+  return verdicts.put_if_absent(key, raced(problem, rival, context));
 }
 
 }  // namespace
 
-std::optional<Tiling> choose(const WgradProblem& problem, const WgradExtras& extras,
-                             Backend backend, const Context& context) {
-  if (const Tiling tiling = forced; tiling.columns != 0) return tiling;
-  if (backend == Backend::kAuto && is_short(problem, kLeastFlops)) return std::nullopt;
-  const Verdict verdict = verdict_on(problem, context);
-  const bool takes = backend == Backend::kSm90 ||
-                     verdict.microseconds_behind <= microseconds_saved(problem, extras);
-  return takes ? std::optional(verdict.tiling) : std::nullopt;
+Choice choose(const WgradProblem& problem, const WgradExtras& extras, const Rival& rival,
+              const Context& context) {
+  const Verdict verdict = verdict_on(problem, rival, context);
+  return {verdict.tiling, !is_short(problem, kLeastFlops) &&
+                              verdict.microseconds_behind <= microseconds_saved(problem, extras)};
 }
-
-void force_tiling(std::optional<Tiling> tiling) { forced = tiling.value_or(Tiling{0, 0}); }
 
 }  // namespace fused_wgrad::sm90

@@ -1,75 +1,96 @@
-// How one warp's rows of a finished tile reach memory, while the other warpgroup multiplies.
+// How one warp's rows of a finished unit reach the output, while the other warpgroup multiplies.
 //
-// The warp has a strip of 16 rows in each half of the tile, and cuts them into slices of 32
-// columns. A slice leaves through one of the warp's own buffers: TMA fetches the old gradient into
-// it, the warp adds and squares, and TMA stores it. The first slices are fetched before the main
-// loop, and each later one as soon as its buffer is free.
+// The warp has a strip of 16 rows in each half of the tile, and cuts them into slices of 128 bytes
+// a row. A slice leaves through one of the warp's own buffers, in one of three ways:
+//   - TMA stores the buffer, where the output is overwritten;
+//   - TMA adds the buffer to the output, in L2;
+//   - TMA fetches the old values into the buffer, the warp adds, and TMA stores it. The first
+//   slices
+//     are fetched before the main loop, and each later one as soon as its buffer is free.
 #pragma once
+
+#include <type_traits>
 
 #include "../numeric.cuh"
 #include "layout.cuh"
 
 namespace fused_wgrad::sm90 {
 
-template <typename Tile>
-class Epilogue {
-  static constexpr int kBuffers = Tile::kBuffers;
-  static constexpr int kSlicesInStrip = Tile::kColumns / kSliceColumns;
-  static constexpr int kSlices = kHalves * kSlicesInStrip;
+struct Output {
+  CUtensorMap map;
+  int rows, columns;  // of a slab
+  bool overwrite;
+  int* parts_added;      // zero at first: [tile][strip]; needed where a tile has several parts
+  float* strip_squares;  // optional: [tile][strip]
+};
+
+template <typename Tile, typename Element>
+class AddToOutput {
+  // Where memory limits the kernel, L2's additions miss the cache more slowly than fetches do.
+  static constexpr int kLeastTermsToAddInL2 = 3072;
+  static constexpr int kSliceColumns = kSwizzleBytes / sizeof(Element);
+  static constexpr int kSliceValues = kStripRows * kSliceColumns / gpu::kWarpSize;  // in a thread
+  static constexpr bool kIsFloat = std::is_same_v<Element, float>;
+  static_assert(kBuffers <= kHalves * kNarrowColumns / kSliceColumns);
+
+  struct alignas(2 * sizeof(Element)) Pair {
+    Element left, right;
+  };
 
  public:
-  __device__ Epilogue(typename Tile::Shared& shared, const GemmParameters& parameters, int warp,
-                      int first_row)
-      : shared_(shared), parameters_(parameters), warp_(warp), first_row_(first_row) {}
+  template <typename Parameters>
+  __device__ AddToOutput(typename Tile::Shared& shared, const Parameters& parameters, int warp,
+                         int first_row)
+      : shared_(shared), output_(parameters.output), warp_(warp), first_row_(first_row) {}
 
-  __device__ void begin_tile(const Unit& unit) {
-    in_scratch_ = uniform(unit.scratch_slab != kNotSplit);
-    const Corner tile = in_scratch_ ? Corner{0, 0, unit.scratch_slab}
-                                    : Corner{unit.corner.column, unit.corner.row, unit.slab};
-    corner_ = {uniform(tile.column), uniform(tile.row) + first_row_, uniform(tile.slab)};
-    tile_ = uniform(unit.tile);
-    // An empty group is visited only to be zeroed, or to be measured.
-    changes_ = parameters_.overwrite || uniform(unit.tokens.end > unit.tokens.begin);
+  __device__ void begin(const Unit& unit) {
     if (is_elected()) {
       wait_for_stores_except<0>();
-#pragma unroll
-      for (int slice = 0; slice < kBuffers; ++slice) fetch(slice);
+      if (unit.part == 0) fetch_first_slices(unit);
     }
     __syncwarp();
   }
 
-  // For a consumer's last tile, whose epilogue little or nothing hides: brings its other slices
-  // into L2 at once. Done for every tile, that would push the operands out.
-  __device__ void hurry() {
-    if (adds_old_values() && is_elected()) {
-#pragma unroll
-      for (int slice = kBuffers; slice < kSlices; ++slice) {
-        tma_prefetch(parameters_.main_grad, corner_of(slice));
-      }
+  // Each earlier part has been taken by a cluster that is running, so the wait ends.
+  __device__ void wait_for_earlier_parts(const Unit& unit) {
+    if (uniform(unit.part) == 0) return;
+    wait_until_equal(parts_added(unit), unit.part);
+    __syncwarp();
+    if (is_elected()) {
+      order_global_transfers();
+      fetch_first_slices(unit);
     }
     __syncwarp();
   }
 
-  __device__ void end_tile(const typename Tile::Sums& sums) {
-    float squares = 0;
+  template <int kCount>
+  __device__ void end(const Unit& unit, const float (&sums)[kHalves][kCount]) {
+    constexpr int kSlicesInStrip = kCount / kSliceValues, kSlices = kHalves * kSlicesInStrip;
+    const bool fetched = uniform(fetches(unit));
+    float squares[2] = {};  // of this thread's two rows
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const int half = slice / kSlicesInStrip, within = slice % kSlicesInStrip;
-      squares += merge(sums[half] + within * kSliceValues, slice % kBuffers);
+      const int within = slice % kSlicesInStrip, half = slice / kSlicesInStrip;
+      const int columns_left = output_.columns - unit.column - within * kSliceColumns;
+      update(sums[half] + within * kSliceValues, slice % kBuffers, fetched, columns_left, squares);
       publish_shared_writes();
       __syncwarp();
       if (is_elected()) {
-        store(slice);
-        if (slice > 0 && slice - 1 + kBuffers < kSlices) {
+        store(unit, slice, kSlicesInStrip, fetched);
+        if (fetched && slice > 0 && slice - 1 + kBuffers < kSlices) {
           wait_for_stores_except<1>();
-          fetch(slice - 1 + kBuffers);
+          fetch(unit, slice - 1 + kBuffers, kSlicesInStrip);
+        } else if (!fetched && slice + 1 < kSlices) {
+          wait_for_stores_except<kBuffers - 1>();
         }
       }
       __syncwarp();
-      if (within == kSlicesInStrip - 1) {
-        report(squares, half);
-        squares = 0;
-      }
+      if (within == kSlicesInStrip - 1) report(unit, squares, half);
+    }
+    if (!unit.is_last && is_elected()) {
+      wait_for_stores_to_land();
+      order_global_transfers();
+      store_and_release(parts_added(unit), unit.part + 1);
     }
   }
 
@@ -78,80 +99,110 @@ class Epilogue {
   }
 
  private:
-  __device__ bool adds_old_values() const { return !parameters_.overwrite && !in_scratch_; }
+  __device__ bool adds(const Unit& unit) const { return !output_.overwrite || unit.part > 0; }
 
-  __device__ Corner corner_of(int slice) const {
-    return {corner_.column + slice % kSlicesInStrip * kSliceColumns,
-            corner_.row + slice / kSlicesInStrip * kMmaRows, corner_.slab};
+  __device__ bool measures(const Unit& unit) const {
+    return kIsFloat && output_.strip_squares != nullptr && unit.is_last;
   }
 
-  __device__ void fetch(int slice) {
-    if (!adds_old_values()) return;
+  __device__ bool fetches(const Unit& unit) const {
+    const bool is_short = unit.part == 0 && unit.terms.size() < kLeastTermsToAddInL2;
+    return adds(unit) && (!kIsFloat || measures(unit) || is_short);
+  }
+
+  __device__ int* parts_added(const Unit& unit) const {
+    return output_.parts_added + int64_t{unit.tile} * kStripsPerTile + first_row_ / kStripRows;
+  }
+
+  __device__ Corner corner_of(const Unit& unit, int slice, int slices_in_strip) const {
+    return {unit.column + slice % slices_in_strip * kSliceColumns,
+            unit.row + first_row_ + slice / slices_in_strip * kMmaRows, unit.slab};
+  }
+
+  __device__ void fetch_first_slices(const Unit& unit) {
+    if (!fetches(unit)) return;
+#pragma unroll
+    for (int slice = 0; slice < kBuffers; ++slice) {
+      const bool is_wide = unit.columns == kWideColumns;
+      is_wide ? fetch(unit, slice, kWideColumns / kSliceColumns)
+              : fetch(unit, slice, kNarrowColumns / kSliceColumns);
+    }
+  }
+
+  __device__ void fetch(const Unit& unit, int slice, int slices_in_strip) {
     Barrier& fetched = shared_.fetched[warp_][slice % kBuffers];
     fetched.arrive_expecting(kSliceBytes);
-    tma_load(shared_.buffers[warp_][slice % kBuffers], parameters_.main_grad, corner_of(slice),
-             fetched, Keep::kBriefly);
+    tma_load(shared_.buffers[warp_][slice % kBuffers], output_.map,
+             corner_of(unit, slice, slices_in_strip), fetched, Keep::kBriefly);
   }
 
-  __device__ void store(int slice) {
-    if (!changes_) return;
-    tma_store(shared_.buffers[warp_][slice % kBuffers],
-              in_scratch_ ? parameters_.split_scratch : parameters_.main_grad, corner_of(slice),
-              in_scratch_ ? Keep::kNormally : Keep::kBriefly);
+  __device__ void store(const Unit& unit, int slice, int slices_in_strip, bool fetched) {
+    // An empty group is visited only to be zeroed, or to be measured.
+    if (adds(unit) && unit.terms.size() == 0) return;
+    const char* buffer = shared_.buffers[warp_][slice % kBuffers];
+    const Corner corner = corner_of(unit, slice, slices_in_strip);
+    const Keep keep = unit.is_followed_soon ? Keep::kNormally : Keep::kBriefly;
+    if (kIsFloat && adds(unit) && !fetched) {
+      tma_add(buffer, output_.map, corner, keep);
+    } else {
+      tma_store(buffer, output_.map, corner, keep);
+    }
   }
+
+  __device__ static int column_of(int lane, int pair) { return 8 * (pair / 2) + 2 * (lane % 4); }
 
   // Where this thread's accumulators 2 * pair and 2 * pair + 1 of a slice lie in a buffer.
-  __device__ float2& pair_in(int buffer, int lane, int pair) {
+  __device__ Pair& pair_in(int buffer, int lane, int pair) {
     const int row = lane / 4 + 8 * (pair % 2);
-    const int column = 8 * (pair / 2) + 2 * (lane % 4);
-    const int swizzled = column * sizeof(float) ^ row % 8 * kVectorBytes;
-    return reinterpret_cast<float2&>(
-        shared_.buffers[warp_][buffer][row * kSwizzleBytes + swizzled]);
+    const int swizzled = column_of(lane, pair) * sizeof(Element) ^ row % 8 * kVectorBytes;
+    return reinterpret_cast<Pair&>(shared_.buffers[warp_][buffer][row * kSwizzleBytes + swizzled]);
   }
 
-  // Leaves the slice's new values in the buffer, and returns this thread's sum of their squares.
-  // Outside main_grad they are zero, if the operands are finite.
-  __device__ float merge(const float* values, int buffer) {
-    const bool adds = adds_old_values();
-    if (adds) {
+  // Leaves in the buffer the slice's sums, plus the old values if those were fetched.
+  __device__ void update(const float* sums, int buffer, bool fetched, int columns_left,
+                         float (&squares)[2]) {
+    if (fetched) {
       shared_.fetched[warp_][buffer].wait(fetch_parities_ >> buffer & 1);
       fetch_parities_ ^= 1 << buffer;
     }
     const int lane = lane_read_anew();
     constexpr int kPairsAtOnce = 4;  // hides the latency of loads, within the registers left
-    float even = 0, odd = 0;
 #pragma unroll
     for (int first = 0; first < kSliceValues / 2; first += kPairsAtOnce) {
-      float2 old[kPairsAtOnce];
+      Pair old[kPairsAtOnce];
 #pragma unroll
-      for (int i = 0; i < kPairsAtOnce; ++i)
-        old[i] = adds ? pair_in(buffer, lane, first + i) : float2{};
+      for (int i = 0; i < kPairsAtOnce; ++i) {
+        old[i] = fetched ? pair_in(buffer, lane, first + i) : Pair{Element(0.0f), Element(0.0f)};
+      }
 #pragma unroll
       for (int i = 0; i < kPairsAtOnce; ++i) {
         const int pair = first + i;
-        const float2 updated{old[i].x + values[2 * pair], old[i].y + values[2 * pair + 1]};
-        pair_in(buffer, lane, pair) = updated;
-        even = fmaf(updated.x, updated.x, even);
-        odd = fmaf(updated.y, updated.y, odd);
+        const float left = static_cast<float>(old[i].left) + sums[2 * pair];
+        const float right = static_cast<float>(old[i].right) + sums[2 * pair + 1];
+        pair_in(buffer, lane, pair) = {Element(left), Element(right)};
+        // Outside the output, an infinite operand times the zeros that pad the other is NaN.
+        if (kIsFloat && column_of(lane, pair) < columns_left) {
+          squares[pair % 2] = fmaf(left, left, fmaf(right, right, squares[pair % 2]));
+        }
       }
     }
-    return even + odd;
   }
 
-  __device__ void report(float squares, int half) {
-    if (parameters_.strip_squares == nullptr || in_scratch_) return;
-    const float of_strip = warp_reduce(squares, Sum{});
-    const int strip = (first_row_ + half * kMmaRows) / kStripRows;
-    if (lane_index() == 0) parameters_.strip_squares[tile_ * kStripsPerTile + strip] = of_strip;
+  __device__ void report(const Unit& unit, float (&squares)[2], int half) {
+    if (!measures(unit)) return;
+    const int row = first_row_ + half * kMmaRows;
+    const int rows_left = output_.rows - unit.row - row - lane_read_anew() / 4;
+    const float mine = (rows_left > 0 ? squares[0] : 0) + (rows_left > 8 ? squares[1] : 0);
+    const float of_strip = warp_reduce(mine, Sum{});
+    if (lane_index() == 0) {
+      output_.strip_squares[int64_t{unit.tile} * kStripsPerTile + row / kStripRows] = of_strip;
+    }
+    squares[0] = squares[1] = 0;
   }
 
   typename Tile::Shared& shared_;
-  const GemmParameters& parameters_;
+  const Output& output_;
   const int warp_, first_row_;
-
-  Corner corner_;  // of the warp's first strip, in main_grad or in split scratch
-  int tile_;
-  bool in_scratch_, changes_;
   uint32_t fetch_parities_ = 0;  // a bit for each buffer
 };
 

@@ -1,49 +1,17 @@
-// The small kernels after the GEMM. Each adds what the GEMM left in scratch, in a fixed order.
+// The small kernels around the GEMM. Those after it add what it left in scratch, in a fixed order.
 #pragma once
 
 #include "../numeric.cuh"
 #include "ptx.cuh"
-#include "schedule.h"
-#include "tensor_map.h"
 
 namespace fused_wgrad::sm90 {
 
-constexpr int kFloatsPerVector = Vector<float>::kSize;
-
-// A block takes one strip of a split tile, and a thread one vector of it.
-__global__ void add_split_tiles(Schedule schedule, const float* scratch, Slabs main_grad,
-                                bool overwrite, float* strip_squares) {
-  wait_for_previous_kernel();
+// Each call has counters of its own, so streams and graphs never share one.
+__global__ void clear_counters(int* counters, int64_t count) {
   let_next_kernel_start();
-  const int index = blockIdx.x / kStripsPerTile, strip = blockIdx.x % kStripsPerTile;
-  if (index >= schedule.split_tiles()) return;
-  const SplitTile tile = schedule.split_tile(index);
-  const int within = strip * kStripRows * schedule.tile_columns + threadIdx.x * kFloatsPerVector;
-  const int64_t row = tile.corner.row + within / schedule.tile_columns;
-  const int64_t column = tile.corner.column + within % schedule.tile_columns;
-
-  float squares = 0;
-  if (row < main_grad.first.rows && column < main_grad.first.columns) {
-    auto* target = reinterpret_cast<float4*>(static_cast<float*>(main_grad.first.data) +
-                                             tile.slab * main_grad.slab_stride +
-                                             row * main_grad.first.row_stride + column);
-    const auto plus = [](float4 a, float4 b) {
-      return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-    };
-    const float4 old = overwrite ? float4{} : *target;
-    float4 sum{};
-#pragma unroll 4
-    for (int part = 0; part < tile.parts; ++part) {
-      const int64_t slab = tile.first_slab + part * tile.slab_stride;
-      const float* values = scratch + slab * kTileRows * schedule.tile_columns + within;
-      sum = plus(sum, __ldcg(reinterpret_cast<const float4*>(values)));
-    }
-    *target = sum = plus(old, sum);
-    squares = (sum.x * sum.x + sum.y * sum.y) + (sum.z * sum.z + sum.w * sum.w);
-  }
-  if (strip_squares == nullptr) return;
-  squares = block_reduce(squares, Sum{});
-  if (threadIdx.x == 0) strip_squares[tile.tile * kStripsPerTile + strip] = squares;
+  wait_for_previous_kernel();
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (index < count) counters[index] = 0;
 }
 
 // A block for each group.

@@ -1,149 +1,200 @@
-// The weight-gradient GEMM for Hopper: persistent, and specialised by warp.
+// The GEMM for Hopper: persistent, and specialised by warp.
 //
-// A cluster of two blocks computes a tile of 256 output features by 128 or 192 input features, each
-// block 128 of its rows. In a block:
-//   - one thread of warpgroup 0, the producer, walks the schedule and keeps a ring of stages filled
-//     through TMA. Both blocks need the same `input`, so each loads a part of it for the two;
-//   - warpgroups 1 and 2, the consumers, take the tiles in turns. While one has the tensor cores,
-//     the other adds its finished tile to main_grad (epilogue.cuh).
-// Shared memory holds the ring, and a few buffers for each consumer warp (layout.cuh). The operands
-// are read as they lie, a row for each token: the tensor cores transpose them.
+// A cluster of two blocks computes a tile of 256 rows by 128 or 192 columns, each block 128 rows.
+//   - One warp of the cluster, the scheduler, takes the next unit (schedule.h) and posts it to both
+//     blocks.
+//   - One thread of each block, the producer, keeps a ring of stages filled through TMA. Both
+//   blocks
+//     need the same right operand, so each loads a part of it for the two.
+//   - Two warpgroups of each block, the consumers, take the units in turns. While one has the
+//   tensor
+//     cores, the other writes out its finished sums (epilogue.cuh).
+// Shared memory holds the ring, and a few buffers for each consumer warp (layout.cuh).
+//
+// `Work` says what is multiplied: its Tile, its Units, where the operands' boxes are, its Epilogue,
+// and any RowSums to take on the way. gradient.cuh and chunks.cuh have one each.
 #pragma once
 
-#include <type_traits>
-
-#include "bias_sums.cuh"
-#include "epilogue.cuh"
 #include "layout.cuh"
 
 namespace fused_wgrad::sm90 {
 
-constexpr int kProducerRegisters = 40;
-constexpr int kConsumerRegisters = 232;
+// A thread's registers at launch, and after the producer's warpgroup has given some up.
+struct Registers {
+  int at_launch, producer, consumer;
+};
 
-// An empty group takes one step, of zeros.
-template <typename Tile>
-__device__ int steps_of(const Unit& unit) {
-  return (max(unit.tokens.end - unit.tokens.begin, 1) + Tile::kStepTokens - 1) / Tile::kStepTokens;
+constexpr Registers kAllRegisters{168, 40, 232};
+// A GEMM that runs beside transfers leaves room on each SM for one small block of theirs.
+constexpr Registers kRegistersBesideGuest{160, 32, 224};
+constexpr int kGuestThreads = 128, kGuestRegisters = 32;
+
+template <typename Work>
+constexpr Registers kRegistersOf =
+    Work::kRunsBesideTransfers ? kRegistersBesideGuest : kAllRegisters;
+
+template <typename Work>
+using SharedOf = typename Work::Tile::Shared;
+
+template <typename Work>
+__device__ void schedule_units(SharedOf<Work>& shared,
+                               const typename Work::Parameters& parameters) {
+  typename Work::Units units(parameters);
+  for (int nth = 0;; ++nth) {
+    const Unit unit = units.take(nth);
+    if (lane_index() < kClusterBlocks) {
+      const int slot = nth % kQueueSlots;
+      send_to_block(lane_index(), unit, shared.queue[slot], shared.posted[slot]);
+    }
+    if (unit.columns == 0) return;
+    // Taken any earlier, the next unit could wait here while another cluster has nothing to do.
+    shared.wanted.wait(nth % 2);
+  }
 }
 
-template <typename Tile>
-__device__ void produce(typename Tile::Shared& shared, const GemmParameters& parameters, int rank) {
-  const Schedule& schedule = parameters.schedule;
-  const int units = schedule.units(), clusters = gridDim.x / kClusterBlocks;
+template <typename Work>
+__device__ void produce(SharedOf<Work>& shared, const typename Work::Parameters& parameters,
+                        int rank) {
+  using Tile = typename Work::Tile;
   Ring<Tile::kStages> ring;
-  for (int index = blockIdx.x / kClusterBlocks; index < units; index += clusters) {
-    const Unit unit = schedule.unit(index);
-    const int steps = steps_of<Tile>(unit);
+  for (int nth = 0;; ++nth) {
+    const Unit unit = shared.wait_for_unit(nth);
+    if (unit.columns == 0) break;
+    if (Work::kRunsBesideTransfers) order_global_transfers();
+    const int steps = Tile::steps_of(unit), right_boxes = unit.columns / kBoxFeatures;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
-      auto& stage = shared.stages[ring.stage];
-      Barrier& full = shared.full[ring.stage];
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
-      full.arrive_expecting(sizeof(stage));
-      // A short last step starts at a negative row, which TMA fills with zeros (tensor_map.h).
-      const int token = unit.tokens.begin + step * Tile::kStepTokens;
-      const int row = min(unit.tokens.end - token - Tile::kStepTokens, 0);
+      auto& stage = shared.stages[ring.stage()];
+      Barrier& full = shared.full[ring.stage()];
+      if (rank == 0 && step == max(steps - Tile::kStages, 0)) shared.wanted.arrive();
+      shared.empty[ring.stage()].wait(ring.parity() ^ 1);
+      full.arrive_expecting(sizeof(stage.left) + right_boxes * Tile::kBoxBytes);
+      const int term = unit.terms.begin + step * Tile::kStepTerms;
 #pragma unroll
-      for (int box = 0; box < kBlockRows / kBoxFeatures; ++box) {
-        const int feature = unit.corner.row + rank * kBlockRows + box * kBoxFeatures;
-        tma_load(stage.grad_output[box], parameters.grad_output, {feature, row, token}, full);
+      for (int box = 0; box < kHalves; ++box) {
+        const int row = unit.row + rank * kBlockRows + box * kBoxFeatures;
+        const Source source = Work::left(parameters, unit, term, row);
+        tma_load(stage.left[box], *source.map, source.corner, full);
       }
 #pragma unroll
-      for (int box = 0; box < Tile::kColumns / kBoxFeatures; ++box) {
-        if (box % kClusterBlocks != rank) continue;
-        const int feature = unit.corner.column + box * kBoxFeatures;
-        tma_load_for_both(stage.input[box], parameters.input, {feature, row, token}, full);
+      for (int box = 0; box < kWideColumns / kBoxFeatures; ++box) {
+        if (box % kClusterBlocks != rank || box >= right_boxes) continue;
+        const Source source = Work::right(parameters, unit, term, unit.column + box * kBoxFeatures);
+        tma_load_for_both(stage.right[box], *source.map, source.corner, full);
       }
     }
   }
   let_next_kernel_start();
 }
 
-template <typename Tile, DType kType, bool kWithBias>
-__device__ void consume(typename Tile::Shared& shared, const GemmParameters& parameters, int warp,
-                        int rank) {
-  const Schedule& schedule = parameters.schedule;
-  const int units = schedule.units(), clusters = gridDim.x / kClusterBlocks;
-  const int consumer = warp / kWarpgroupWarps;
-  const int first_row = rank * kBlockRows + warp % kWarpgroupWarps * kStripRows;
-  Epilogue<Tile> epilogue(shared, parameters, warp, first_row);
-  Ring<Tile::kStages> ring;
-  // The stage is free for the next load only when both blocks have read it.
-  const auto release_previous_stage = [&] {
-    shared.empty[ring.previous()].arrive_in_block_if(lane_index() < kClusterBlocks, lane_index());
-  };
+template <typename Work>
+class Consumer {
+  using Tile = typename Work::Tile;
 
-  for (int nth = 0, index = blockIdx.x / kClusterBlocks; index < units; ++nth, index += clusters) {
-    const Unit unit = schedule.unit(index);
-    const int steps = uniform(steps_of<Tile>(unit));
-    if (nth % kConsumers != consumer) {
-      ring.skip(steps);
-      continue;
+ public:
+  __device__ Consumer(SharedOf<Work>& shared, const typename Work::Parameters& parameters, int warp,
+                      int rank)
+      : shared_(shared),
+        parameters_(parameters),
+        consumer_(warp / kWarpgroupWarps),
+        first_row_(rank * kBlockRows + warp % kWarpgroupWarps * kStripRows),
+        epilogue_(shared, parameters, warp, first_row_) {}
+
+  __device__ void run() {
+    for (int nth = 0;; ++nth) {
+      const Unit& unit = shared_.wait_for_unit(nth);
+      const int columns = uniform(unit.columns), steps = uniform(Tile::steps_of(unit));
+      if (columns == 0) break;
+      if (nth % kConsumers != consumer_) {
+        ring_.advance(steps);
+      } else if (columns == kWideColumns) {
+        take<kWideColumns>(unit, nth, steps);
+      } else {
+        take<kNarrowColumns>(unit, nth, steps);
+      }
+      __syncwarp();
     }
-    epilogue.begin_tile(unit);
-    std::conditional_t<kWithBias, BiasSums<Tile, kType>, NoBias> bias(parameters, unit, first_row);
-    typename Tile::Sums sums = {};
+    epilogue_.finish();
+  }
+
+ private:
+  template <int kColumns>
+  __device__ void take(const Unit& unit, int nth, int steps) {
+    epilogue_.begin(unit);
+    typename Work::RowSums row_sums(parameters_, unit);
+    float sums[kHalves][kStripRows * kColumns / gpu::kWarpSize] = {};
     pin(sums);
     // A barrier tells only two phases apart, so the ring must have caught up with this consumer.
-    if (nth > 0) shared.turn[consumer].wait((nth - 1) / kConsumers % 2);
+    if (nth > 0) shared_.turn[consumer_].wait((nth - 1) / kConsumers % 2);
 
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      const auto& stage = shared.stages[ring.stage];
-      const uint64_t left = describe_operand(shared_address(stage.grad_output), Tile::kBoxBytes);
-      const uint64_t right = describe_operand(shared_address(stage.input), Tile::kBoxBytes);
-      shared.full[ring.stage].wait(ring.parity);
-      bias.take_turn(step, left, shared.ones);
+    for (int step = 0; step < steps; ++step, ring_.advance()) {
+      const auto& stage = shared_.stages[ring_.stage()];
+      const uint64_t left = describe_operand(shared_address(stage.left), Tile::kBoxBytes);
+      const uint64_t right = describe_operand(shared_address(stage.right), Tile::kBoxBytes);
+      shared_.full[ring_.stage()].wait(ring_.parity());
+      row_sums.take_turn(step, left, shared_.ones);
       mma_begin();
-      multiply_step<Tile, kType>(sums, left, right, kNextTokens);
+      multiply_step<Tile, Work::kType>(sums, left, right, next_terms(Tile::kRight));
       mma_commit();
       mma_wait_except<1>();
       if (step > 0) release_previous_stage();
     }
-    if (lane_index() == 0) shared.turn[1 - consumer].arrive();
-    if (index + kConsumers * clusters >= units) epilogue.hurry();
+    if (lane_index() == 0) shared_.turn[1 - consumer_].arrive();
     mma_wait_except<0>();
     pin(sums);
     release_previous_stage();
-    bias.store();
-    epilogue.end_tile(sums);
+    epilogue_.wait_for_earlier_parts(unit);
+    row_sums.store(unit, first_row_);
+    epilogue_.end(unit, sums);
   }
-  epilogue.finish();
-}
 
-template <typename Tile, DType kType, bool kWithBias>
+  // The stage is free for the next load only when both blocks have read it.
+  __device__ void release_previous_stage() {
+    shared_.empty[ring_.previous()].arrive_in_block_if(lane_index() < kClusterBlocks, lane_index());
+  }
+
+  SharedOf<Work>& shared_;
+  const typename Work::Parameters& parameters_;
+  const int consumer_, first_row_;
+  typename Work::Epilogue epilogue_;
+  Ring<Tile::kStages> ring_;
+};
+
+template <typename Work>
 __global__ __cluster_dims__(kClusterBlocks, 1, 1)
-    __launch_bounds__(kBlockThreads,
-                      1) void wgrad_gemm(const __grid_constant__ GemmParameters parameters) {
+    __maxnreg__(kRegistersOf<Work>.at_launch) void gemm(const __grid_constant__
+                                                        typename Work::Parameters parameters) {
   extern __shared__ __align__(kSwizzleGroupBytes) char shared_bytes[];
-  auto& shared = *reinterpret_cast<typename Tile::Shared*>(shared_bytes);
+  auto& shared = *reinterpret_cast<SharedOf<Work>*>(shared_bytes);
   const int rank = blockIdx.x % kClusterBlocks;
   const int warp = uniform(warp_index()) - kWarpgroupWarps;
 
   if (threadIdx.x == 0) {
-    prefetch_map(parameters.grad_output);
-    prefetch_map(parameters.input);
-    prefetch_map(parameters.main_grad);
+    prefetch_map(parameters.left);
+    prefetch_map(parameters.right);
+    prefetch_map(parameters.output.map);
+    shared.wanted.init(1);
     for (Barrier& full : shared.full) full.init(1);
     for (Barrier& empty : shared.empty) empty.init(kClusterBlocks * kWarpgroupWarps);
     for (Barrier& turn : shared.turn) turn.init(kWarpgroupWarps);
   }
-  if (warp >= 0 && lane_index() < Tile::kBuffers) shared.fetched[warp][lane_index()].init(1);
-  if (kWithBias && threadIdx.x < sizeof(shared.ones) / sizeof(uint16_t)) {
-    shared.ones[threadIdx.x] = kType == DType::kBFloat16 ? 0x3f80 : 0x3c00;
-  }
+  if (warp == -2 && lane_index() < kQueueSlots) shared.posted[lane_index()].init(1);
+  if (warp >= 0 && lane_index() < kBuffers) shared.fetched[warp][lane_index()].init(1);
+  Work::RowSums::prepare(shared.ones);
   publish_barrier_inits();
   publish_shared_writes();
   sync_cluster();
-  wait_for_previous_kernel();
 
   if (warp < 0) {
-    give_up_registers<kProducerRegisters>();
-    if (warp == -1 && is_elected()) produce<Tile>(shared, parameters, rank);
+    give_up_registers<kRegistersOf<Work>.producer>();
+    if (warp == -2 && rank == 0) schedule_units<Work>(shared, parameters);
+    wait_for_previous_kernel();
+    if (warp == -1 && is_elected()) produce<Work>(shared, parameters, rank);
   } else {
-    claim_registers<kConsumerRegisters>();
-    consume<Tile, kType, kWithBias>(shared, parameters, warp, rank);
+    claim_registers<kRegistersOf<Work>.consumer>();
+    wait_for_previous_kernel();
+    Consumer<Work>(shared, parameters, warp, rank).run();
   }
   // The other block may still arrive at this one's barriers.
   __syncwarp();

@@ -15,8 +15,11 @@ struct GroupParameters {
   int slabs[GroupPlan::kMostGroups];
 };
 
-// One block, with a thread for each group. Jobs are listed longest first: clusters take units in
-// turn, so each then gets a like share of the long ones and of the short.
+// A tile's parts are added one after another, each in the time that about 256 tokens take.
+__device__ inline int most_useful_parts(int tokens) { return __fsqrt_rn(tokens / 256); }
+
+// One block, with a thread for each group. Jobs are listed longest first: the short ones then fill
+// the clusters' time evenly at the end.
 __global__ void plan_groups(const __grid_constant__ GroupParameters parameters, GroupPlan* plan) {
   __shared__ int ends[GroupPlan::kMostGroups];
   __shared__ int2 length_and_parts[GroupPlan::kMostGroups];
@@ -30,35 +33,26 @@ __global__ void plan_groups(const __grid_constant__ GroupParameters parameters, 
   ends[group] = max(int64_t{0}, min(end, int64_t{parameters.tokens}));
   __syncthreads();
 
-  TokenRange tokens{0, 0};
+  Range tokens{0, 0};
   for (int earlier = 0; earlier < group; ++earlier) tokens.begin = max(tokens.begin, ends[earlier]);
   tokens.end = max(tokens.begin, ends[group]);
   const int size = tokens.end - tokens.begin;
-  const int parts = max(size / parameters.part_tokens, int{size > 0 || parameters.visit_empty});
+  const int parts = max(min(size / parameters.part_tokens, most_useful_parts(size)),
+                        int{size > 0 || parameters.visit_empty});
   const int length = size / max(parts, 1);
   length_and_parts[group] = {length, parts};
   __syncthreads();
 
-  int jobs_before = 0, parts_before = 0, splits_before = 0, jobs = 0, splits = 0;
+  int jobs_before = 0, jobs = 0;
   for (int other = 0; other < parameters.groups; ++other) {
     const auto [its_length, its_parts] = length_and_parts[other];
     jobs += its_parts;
-    splits += its_parts > 1;
-    if (its_length > length || (its_length == length && other < group)) {
-      jobs_before += its_parts;
-      parts_before += its_parts > 1 ? its_parts : 0;
-      splits_before += its_parts > 1;
-    }
+    if (its_length > length || (its_length == length && other < group)) jobs_before += its_parts;
   }
   for (int part = 0; part < parts; ++part) {
-    plan->jobs[jobs_before + part] = {group, slab, tokens.part(part, parts),
-                                      parts > 1 ? parts_before + part : kNotSplit};
+    plan->jobs[jobs_before + part] = {group, slab, tokens.part(part, parts), part, parts};
   }
-  if (parts > 1) plan->splits[splits_before] = {group, slab, parts_before, parts};
-  if (group == 0) {
-    plan->job_count = jobs;
-    plan->split_count = splits;
-  }
+  if (group == 0) plan->job_count = jobs;
 }
 
 }  // namespace fused_wgrad::sm90

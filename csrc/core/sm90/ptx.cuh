@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <cstring>
 
 namespace fused_wgrad::sm90 {
 
@@ -84,6 +85,70 @@ class Barrier {
   uint64_t state_;
 };
 
+// Stores `value` in the twin of `place` in the cluster's block `rank`, and ends a phase of the twin
+// of `landed`.
+template <typename T>
+__device__ void send_to_block(int rank, const T& value, T& place, Barrier& landed) {
+  const auto twin = [&](uint32_t address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+  };
+  const uint32_t barrier = twin(landed.address()), target = twin(shared_address(&place));
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+               "n"(sizeof(T))
+               : "memory");
+  uint4 vectors[sizeof(T) / sizeof(uint4)];
+  static_assert(sizeof(vectors) == sizeof(T));
+  memcpy(vectors, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t i = 0; i < sizeof(T) / sizeof(uint4); ++i) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target + i * uint32_t{sizeof(uint4)}),
+        "r"(vectors[i].x), "r"(vectors[i].y), "r"(vectors[i].z), "r"(vectors[i].w), "r"(barrier)
+        : "memory");
+  }
+}
+
+// What a thread wrote before it stored the flag is visible to one that has waited for that value.
+__device__ inline void store_and_release(int* flag, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+__device__ inline void add_and_release(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+__device__ inline int load_and_acquire(const int* flag) {
+  int seen;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  return seen;
+}
+
+__device__ inline void wait_until_equal(const int* flag, int value) {
+  while (load_and_acquire(flag) != value) {
+  }
+}
+
+__device__ inline int64_t nanoseconds() {
+  int64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Returns false if the time ran out first.
+__device__ inline bool wait_until_equal(const int* flag, int value, int64_t most_nanoseconds) {
+  for (const int64_t start = nanoseconds(); load_and_acquire(flag) != value;) {
+    if (nanoseconds() - start > most_nanoseconds) return false;
+  }
+  return true;
+}
+
+// Orders this thread's TMA transfers in global memory with its ordinary accesses.
+__device__ inline void order_global_transfers() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // A box's corner in a tensor map. Elements outside the tensor load as zero and are not stored.
 struct Corner {
   int column, row, slab;
@@ -113,15 +178,19 @@ __device__ inline void tma_load_for_both(void* box, const CUtensorMap& map, Corn
       : "memory");
 }
 
-__device__ inline void tma_prefetch(const CUtensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(at.column), "r"(at.row), "r"(at.slab)
-               : "memory");
-}
-
 __device__ inline void tma_store(const void* box, const CUtensorMap& map, Corner at, Keep keep) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%1, {%2, %3, %4}], [%0], %5;\n"
+      "cp.async.bulk.commit_group;" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "l"(static_cast<uint64_t>(keep))
+      : "memory");
+}
+
+// As tma_store, but L2 adds the box to what is there.
+__device__ inline void tma_add(const void* box, const CUtensorMap& map, Corner at, Keep keep) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.tile.bulk_group.L2::cache_hint"
       " [%1, {%2, %3, %4}], [%0], %5;\n"
       "cp.async.bulk.commit_group;" ::"r"(shared_address(box)),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.slab), "l"(static_cast<uint64_t>(keep))

@@ -1,34 +1,58 @@
-// Our own GEMM for Hopper: bf16 or fp16 into fp32, with the norm and the bias gradient on the way.
+// Our own GEMM for Hopper: bf16 or fp16 operands, with the norm and the bias gradient on the way.
 #pragma once
 
-#include <array>
+#include <functional>
 #include <optional>
+#include <vector>
 
 #include "../wgrad.h"
+#include "schedule.h"
 
 namespace fused_wgrad::sm90 {
 
+constexpr double kWideTime = 1.4;  // what a wide tile takes, in narrow ones
+
+// How a layer is cut into units. Any values will do for any layer: they are clamped to fit.
 struct Tiling {
-  int columns;  // 128 or 192
-  int parts;    // along tokens, for the tiles that do not fill a wave
+  int narrow_tiles = 0;                        // at least, in each row of tiles
+  int passes = 1, tail_tiles = 0, pieces = 1;  // as in Schedule
 };
+
+// Whether the kernel can read and write these matrices, as they are stored.
+bool can_multiply(const Matrix& left, const Matrix& right, const Matrix& output,
+                  const Context& context);
 
 bool supports(const WgradProblem& problem, const Context& context);
 
-// The best tiling of each width by a model of the kernel, the most promising first.
-std::array<Tiling, 2> promising_tilings(const WgradProblem& problem, const Context& context);
+// Whether run() may be given extras.
+inline bool has_extras(const WgradProblem& problem) {
+  return problem.main_grad.dtype == DType::kFloat32;
+}
 
-// The tiling to run, or nothing where `auto` does better with cuBLASLt.
-std::optional<Tiling> choose(const WgradProblem& problem, const WgradExtras& extras,
-                             Backend backend, const Context& context);
+int usable_clusters(int sm_margin, const Context& context);
+
+Schedule whole_tiles(int64_t rows, int64_t columns, int64_t terms, int narrow_tiles = 0);
+
+Schedule schedule_for(const WgradProblem& problem, Tiling tiling);
+
+// The few tilings that are worth a race, the most promising first.
+std::vector<Tiling> promising_tilings(const WgradProblem& problem, const Context& context);
+
+// Runs a problem by other means. Returns false, with nothing written, if it cannot.
+using Rival = std::function<bool(const WgradProblem&)>;
+
+struct Choice {
+  Tiling tiling;
+  bool beats_rival;
+};
+
+Choice choose(const WgradProblem& problem, const WgradExtras& extras, const Rival& rival,
+              const Context& context);
 
 void run(const WgradProblem& problem, const WgradExtras& extras, Tiling tiling,
          const Context& context);
 
 // Returns false, with nothing written, where the kernel cannot take the problem.
 [[nodiscard]] bool run_grouped(const GroupedProblem& problem, const Context& context);
-
-// For tests and benchmarks: makes `choose` return this.
-void force_tiling(std::optional<Tiling> tiling);
 
 }  // namespace fused_wgrad::sm90

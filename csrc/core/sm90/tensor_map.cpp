@@ -1,5 +1,7 @@
 #include "tensor_map.h"
 
+#include <algorithm>
+
 namespace fused_wgrad::sm90 {
 namespace {
 
@@ -18,6 +20,13 @@ auto encoder() {
 }
 
 }  // namespace
+
+bool can_map(const Matrix& matrix) {
+  // Coordinates and tile indices are ints in the kernel.
+  constexpr int64_t kLargestSide = int64_t{1} << 30, kLargestRowBytes = int64_t{1} << 39;
+  return matrix.has_aligned_rows() && std::max(matrix.rows, matrix.columns) <= kLargestSide &&
+         matrix.row_stride * size_of(matrix.dtype) <= kLargestRowBytes;
+}
 
 CUtensorMap map_slabs(const Slabs& slabs, int box_rows) {
   const Matrix& matrix = slabs.first;
@@ -47,6 +56,10 @@ CUtensorMap map_slabs(const Slabs& slabs, int box_rows) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
   }
   return map;
+}
+
+CUtensorMap map_matrix(const Matrix& matrix, int box_rows) {
+  return map_slabs({matrix, matrix.rows * matrix.row_stride, 1}, box_rows);
 }
 
 CUtensorMap map_token_windows(const Matrix& operand, int step_tokens) {

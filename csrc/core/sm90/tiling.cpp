@@ -1,47 +1,18 @@
 // Which problems the kernel takes, and how it cuts them.
 #include <algorithm>
-#include <limits>
+#include <tuple>
 
 #include "schedule.h"
 #include "sm90.h"
+#include "tensor_map.h"
 
 namespace fused_wgrad::sm90 {
 namespace {
 
-// Coordinates and tile indices are ints in the kernel.
-constexpr int64_t kLargestSide = int64_t{1} << 30;
-constexpr int64_t kLargestRowBytes = int64_t{1} << 39;
-
-constexpr int kMostParts = 32;
-constexpr int kLeastTokensInPart = 256;
-constexpr int kMostWavesOfParts = 3;  // bounds the scratch
-
-struct Width {
-  int columns;
-  double microseconds_per_token;  // of one tile, on a busy H100
-};
-constexpr Width kWidths[] = {{192, 0.0086}, {128, 0.0061}};
-constexpr double kMicrosecondsPerUnit = 0.5;
-constexpr double kMicrosecondsToSplit = 3.0;
-constexpr double kScratchBytesPerMicrosecond = 2e6;
-// The card runs at its power limit, so SMs that idle in the last wave speed up the others.
-constexpr double kIdleShareRegained = 0.3;
-
-double modelled_time(const WgradProblem& problem, const Width& width, int parts, int64_t tiles,
-                     int clusters) {
-  const int64_t tail = tiles % clusters;
-  const double whole = problem.tokens() * width.microseconds_per_token + kMicrosecondsPerUnit;
-  const double part =
-      problem.tokens() * width.microseconds_per_token / parts + kMicrosecondsPerUnit;
-  const double waves = ceil_div(tail * parts, clusters);
-  const double idle = waves - static_cast<double>(tail * parts) / clusters;
-  double time = tiles / clusters * whole + (waves - kIdleShareRegained * idle) * part;
-  if (parts > 1) {
-    const double scratch_bytes = tail * parts * kTileRows * width.columns * sizeof(float);
-    time += kMicrosecondsToSplit + scratch_bytes / kScratchBytesPerMicrosecond;
-  }
-  return time;
-}
+constexpr int kAllNarrow = 1 << 30;
+// Over longer ranges the clusters drift apart, and no longer share their operands in L2.
+constexpr int kPassTokens = 4096;
+constexpr int kLeastPieceTokens = 1024;
 
 bool is_hopper(int device) {
   int major = 0;
@@ -49,37 +20,118 @@ bool is_hopper(int device) {
   return major == 9;
 }
 
-bool fits_tma(const Matrix& matrix) {
-  return matrix.has_aligned_rows() && std::max(matrix.rows, matrix.columns) <= kLargestSide &&
-         matrix.row_stride * size_of(matrix.dtype) <= kLargestRowBytes;
+// For a gradient of several waves: whole tiles, and a last wave in ever smaller pieces.
+Tiling tapered(const WgradProblem& problem, int narrow_tiles, int pass_tokens, int clusters) {
+  const int passes = std::max<int64_t>(problem.tokens() / pass_tokens, 1);
+  const int64_t least_pieces = problem.tokens() / passes / kLeastPieceTokens;
+  if (least_pieces >= 4) return {narrow_tiles, passes, clusters, 3};
+  return {narrow_tiles, passes, clusters / 2, least_pieces >= 2 ? 2 : 1};
+}
+
+// For a small gradient: all tiles in the number of equal parts that ends soonest. Times are in what
+// a token takes on a narrow tile.
+std::pair<double, Tiling> evenly_split(const WgradProblem& problem, int narrow_tiles,
+                                       int clusters) {
+  constexpr double kEpilogue = 700, kChangeOfUnit = 150;
+  const int64_t tiles = schedule_for(problem, {narrow_tiles}).tiles();
+  const int least = ceil_div(problem.tokens(), 2 * kPassTokens);
+  std::pair<double, Tiling> best{};
+  for (int passes = least; passes < least + 8; ++passes) {
+    const double part = static_cast<double>(problem.tokens()) / passes;
+    const int64_t waves = ceil_div(tiles * passes, clusters);
+    // A tile's parts are added one after another.
+    const int64_t at_once = std::min<int64_t>(passes, ceil_div(clusters, tiles));
+    const double time =
+        std::max(waves * (part + kChangeOfUnit) + at_once * kEpilogue, part + passes * kEpilogue) *
+        (narrow_tiles == kAllNarrow ? 1 : kWideTime);
+    if (passes == least || time < best.first) best = {time, {narrow_tiles, passes}};
+  }
+  return best;
+}
+
+auto cuts_of(const Schedule& schedule) {
+  const int tail_tiles = schedule.pieces > 1 ? schedule.tail_tiles : 0;
+  return std::tuple(schedule.wide_tiles, schedule.passes, tail_tiles, schedule.pieces);
 }
 
 }  // namespace
 
-bool supports(const WgradProblem& problem, const Context& context) {
-  // Rows of main_grad are written in whole vectors.
-  return problem.input.dtype != DType::kFloat32 && problem.main_grad.dtype == DType::kFloat32 &&
-         fits_tma(problem.input) && fits_tma(problem.grad_output) && fits_tma(problem.main_grad) &&
-         problem.in_features() * sizeof(float) % kVectorBytes == 0 && is_hopper(context.device);
+bool can_multiply(const Matrix& left, const Matrix& right, const Matrix& output,
+                  const Context& context) {
+  // The output's rows are written in whole vectors.
+  return left.dtype != DType::kFloat32 && can_map(left) && can_map(right) && can_map(output) &&
+         output.columns * size_of(output.dtype) % kVectorBytes == 0 && is_hopper(context.device);
 }
 
-std::array<Tiling, 2> promising_tilings(const WgradProblem& problem, const Context& context) {
-  const int clusters = std::max(context.usable_sms(problem.sm_margin) / kClusterBlocks, 1);
-  const int most_parts = std::clamp<int64_t>(problem.tokens() / kLeastTokensInPart, 1, kMostParts);
-  std::array<std::pair<double, Tiling>, 2> best;
-  std::transform(std::begin(kWidths), std::end(kWidths), best.begin(), [&](const Width& width) {
-    const int64_t tiles = ceil_div(problem.out_features(), kTileRows) *
-                          ceil_div(problem.in_features(), width.columns);
-    std::pair<double, Tiling> of_width{std::numeric_limits<double>::infinity(), {}};
-    for (int parts = 1; parts <= most_parts; ++parts) {
-      if (tiles % clusters * parts > kMostWavesOfParts * clusters) break;
-      const double time = modelled_time(problem, width, parts, tiles, clusters);
-      if (time < of_width.first) of_width = {time, {width.columns, parts}};
-    }
-    return of_width;
-  });
-  std::sort(best.begin(), best.end(), [](auto& a, auto& b) { return a.first < b.first; });
-  return {best[0].second, best[1].second};
+bool supports(const WgradProblem& problem, const Context& context) {
+  return can_multiply(problem.grad_output, problem.input, problem.main_grad, context);
+}
+
+int usable_clusters(int sm_margin, const Context& context) {
+  return std::max(context.usable_sms(sm_margin) / kClusterBlocks, 1);
+}
+
+Schedule whole_tiles(int64_t rows, int64_t columns, int64_t terms, int narrow_tiles) {
+  // More tiles are narrow if that keeps the row from overhanging the output.
+  columns = round_up(columns, kWideColumns - kNarrowColumns);
+  const int most_narrow = ceil_div(columns, kNarrowColumns);
+  int narrow = std::clamp(narrow_tiles, 0, most_narrow);
+  while (narrow < most_narrow && (columns - narrow * kNarrowColumns) % kWideColumns != 0) ++narrow;
+
+  Schedule schedule{};
+  schedule.row_tiles = ceil_div(rows, kTileRows);
+  schedule.wide_tiles = std::max<int64_t>(columns - narrow * kNarrowColumns, 0) / kWideColumns;
+  schedule.column_tiles = schedule.wide_tiles + narrow;
+  schedule.terms = terms;
+  schedule.passes = schedule.pieces = 1;
+  return schedule;
+}
+
+Schedule schedule_for(const WgradProblem& problem, Tiling tiling) {
+  Schedule schedule = whole_tiles(problem.out_features(), problem.in_features(), problem.tokens(),
+                                  tiling.narrow_tiles);
+  // A 16-bit gradient would be rounded once for each part.
+  if (problem.main_grad.dtype != DType::kFloat32) return schedule;
+  const int most_parts = ceil_div(problem.tokens(), kSplitGrain);
+  schedule.passes = std::clamp(tiling.passes, 1, most_parts);
+  while (schedule.pieces < tiling.pieces && most_parts / schedule.passes >> schedule.pieces > 0) {
+    ++schedule.pieces;
+  }
+  schedule.tail_tiles = std::clamp(tiling.tail_tiles, 0, schedule.tiles());
+  return schedule;
+}
+
+std::vector<Tiling> promising_tilings(const WgradProblem& problem, const Context& context) {
+  const int clusters = usable_clusters(problem.sm_margin, context);
+  const Schedule widest = schedule_for(problem, {});
+  const double waves = static_cast<double>(widest.tiles()) / clusters;
+  std::vector<Tiling> tilings;
+  const auto offer = [&](Tiling tiling) {
+    const auto is_same = [&](Tiling other) {
+      return cuts_of(schedule_for(problem, other)) == cuts_of(schedule_for(problem, tiling));
+    };
+    if (std::none_of(tilings.begin(), tilings.end(), is_same)) tilings.push_back(tiling);
+  };
+
+  if (waves >= 3 || (waves > 1 && problem.tokens() >= kPassTokens)) {
+    offer(tapered(problem, 0, kPassTokens, clusters));
+    offer(tapered(problem, 0, 2 * kPassTokens, clusters));
+    if (problem.tokens() <= kPassTokens) offer({});
+  }
+  if (waves < 3) {
+    auto first = evenly_split(problem, 0, clusters);
+    auto second = evenly_split(problem, kAllNarrow, clusters);
+    if (second.first < first.first) std::swap(first, second);
+    offer(first.second);
+    offer(second.second);
+  }
+  if (waves > 1 && waves < 12) {
+    // A few more narrow tiles sometimes fill the last wave.
+    const int more_narrow = widest.column_tiles - widest.wide_tiles + 1;
+    offer(tapered(problem, more_narrow, kPassTokens, clusters));
+    if (problem.tokens() < kPassTokens) offer({more_narrow});
+  }
+  return tilings;
 }
 
 }  // namespace fused_wgrad::sm90

@@ -10,21 +10,26 @@
 namespace fused_wgrad::sm90 {
 
 constexpr int kMmaRows = 64;
-constexpr int kMmaTokens = 16;
+constexpr int kMmaTerms = 16;
 
 // TMA swizzles rows of this many bytes, in groups of 8, so that a column spans all banks.
 constexpr int kSwizzleBytes = 128;
 constexpr int kSwizzleGroupBytes = 8 * kSwizzleBytes;
 
-// An operand as it lies in memory, a row for each token, in swizzled boxes `box_bytes` apart.
+// How an operand lies in memory. A weight gradient's have a row for each term, which is a token.
+enum class Lies { kTermsInARow, kRowForEachTerm };
+
+// An operand in swizzled boxes that are `box_bytes` apart.
 __device__ inline uint64_t describe_operand(uint32_t address, uint32_t box_bytes) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   return (address & 0x3ffff) >> 4 | uint64_t{box_bytes >> 4} << 16 |
          uint64_t{kSwizzleGroupBytes >> 4} << 32 | kSwizzle128;
 }
 
-// Added to a descriptor, this moves it on by one instruction's tokens.
-constexpr int kNextTokens = kMmaTokens * kSwizzleBytes >> 4;
+// Added to a descriptor, this moves it on by one instruction's terms.
+constexpr int next_terms(Lies lies) {
+  return kMmaTerms * (lies == Lies::kRowForEachTerm ? kSwizzleBytes : 2) >> 4;
+}
 
 __device__ inline void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void mma_commit() {
@@ -59,25 +64,27 @@ __device__ void pin(float (&accumulators)[kArrays][kCount]) {
 #define BIND_16(at) BIND_4(at), BIND_4(at + 4), BIND_4(at + 8), BIND_4(at + 12)
 #define BIND_32(at) BIND_16(at), BIND_16(at + 16)
 
-// The five ones say: add to the sums, scale neither operand, and transpose both.
-#define MMA_AS(type, shape, names, operands, ...)                                \
+// The three ones say: add to the sums, and scale neither operand.
+#define MMA_AS(type, shape, names, operands, transposes, ...)                    \
   asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type       \
-               " {" names "}, " operands ", 1, 1, 1, 1, 1;"                      \
-               : __VA_ARGS__ : "l"(left), "l"(right))
+               " {" names "}, " operands ", 1, 1, 1, " transposes ";"            \
+               : __VA_ARGS__                                                     \
+               : "l"(left), "l"(right), "n"(int{kLeft == Lies::kRowForEachTerm}), \
+                 "n"(int{kRight == Lies::kRowForEachTerm}))
 #define MMA(...)                                                                 \
   if constexpr (kType == DType::kBFloat16) { MMA_AS("bf16", __VA_ARGS__); }      \
   else { MMA_AS("f16", __VA_ARGS__); }
 
-// Queues sums += left^T @ right, for a right operand of 2 * kCount columns.
-template <DType kType, int kCount>
+// Queues sums += left @ right, for a right operand of 2 * kCount columns.
+template <DType kType, Lies kLeft, Lies kRight, int kCount>
 __device__ void mma(float (&sums)[kCount], uint64_t left, uint64_t right) {
   if constexpr (kCount == 96) {
-    MMA("m64n192k16", NAMES_0_95, "%96, %97", BIND_32(0), BIND_32(32), BIND_32(64))
+    MMA("m64n192k16", NAMES_0_95, "%96, %97", "%98, %99", BIND_32(0), BIND_32(32), BIND_32(64))
   } else if constexpr (kCount == 64) {
-    MMA("m64n128k16", NAMES_0_63, "%64, %65", BIND_32(0), BIND_32(32))
+    MMA("m64n128k16", NAMES_0_63, "%64, %65", "%66, %67", BIND_32(0), BIND_32(32))
   } else {
     static_assert(kCount == 4);
-    MMA("m64n8k16", "%0, %1, %2, %3", "%4, %5", BIND_4(0))
+    MMA("m64n8k16", "%0, %1, %2, %3", "%4, %5", "%6, %7", BIND_4(0))
   }
 }
 // clang-format on

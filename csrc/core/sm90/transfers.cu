@@ -1,0 +1,85 @@
+// The small kernels that tie transfers to the chunked GEMM. All but the last fit on an SM beside
+// it.
+#include "chunks.h"
+#include "launch.cuh"
+
+namespace fused_wgrad::sm90 {
+namespace {
+
+__global__ __maxnreg__(kGuestRegisters) void raise_signal(int* signal) {
+  store_and_release(signal, 1);
+}
+
+__global__ __maxnreg__(kGuestRegisters) void wait_for_signal(const int* signal, int whole) {
+  constexpr int64_t kTenMinutes = 600'000'000'000;
+  if (!wait_until_equal(signal, whole, kTenMinutes)) __trap();
+}
+
+__global__ __maxnreg__(kGuestRegisters) void copy_vectors(uint4* __restrict__ to,
+                                                          const uint4* __restrict__ from,
+                                                          int64_t count) {
+  constexpr int kInFlight = 4, kBatch = kInFlight * kGuestThreads;
+  int64_t at = int64_t{blockIdx.x} * kBatch + threadIdx.x;
+  for (; at + kBatch - kGuestThreads < count; at += gridDim.x * kBatch) {
+    uint4 vectors[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) vectors[i] = __ldcg(from + at + i * kGuestThreads);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) to[at + i * kGuestThreads] = vectors[i];
+  }
+#pragma unroll 1
+  for (; at < count; at += kGuestThreads) to[at] = from[at];
+}
+
+// Terms that are read for the last time must not push those still to be read out of L2.
+template <typename Element>
+__global__ void sum_vectors(uint4* total, const uint4* terms, int term_count, int64_t vectors) {
+  const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (at >= vectors) return;
+  float sums[Vector<Element>::kSize] = {};
+#pragma unroll 4
+  for (int term = 0; term < term_count; ++term) {
+    const auto vector = unpack<Element>(__ldcs(terms + term * vectors + at));
+    for (int i = 0; i < vector.kSize; ++i) sums[i] += static_cast<float>(vector.values[i]);
+  }
+  Vector<Element> rounded;
+  for (int i = 0; i < rounded.kSize; ++i) rounded.values[i] = Element(sums[i]);
+  total[at] = pack(rounded);
+}
+
+// Kernels share an SM only if they agree on how much of its memory is shared memory.
+template <typename... Parameters, typename... Arguments>
+void launch_guest(void (*kernel)(Parameters...), int blocks, int threads, const Context& context,
+                  const Arguments&... arguments) {
+  GPU_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared));
+  kernel<<<blocks, threads, 0, context.stream>>>(arguments...);
+  GPU_CHECK(cudaGetLastError());
+}
+
+}  // namespace
+
+void announce_arrival(int* signal, const Context& context) {
+  launch_guest(raise_signal, 1, 1, context, signal);
+}
+
+void wait_for_chunk(const int* signal, int whole, const Context& context) {
+  launch_guest(wait_for_signal, 1, 1, context, signal, whole);
+}
+
+void copy_beside_gemm(void* to, const void* from, int64_t bytes, const Context& context) {
+  launch_guest(copy_vectors, context.usable_sms(0), kGuestThreads, context, static_cast<uint4*>(to),
+               static_cast<const uint4*>(from), bytes / kVectorBytes);
+}
+
+void sum_terms(const Span& total, const void* terms, int count, const Context& context) {
+  constexpr int kThreads = 256;
+  const int64_t vectors = total.numel * size_of(total.dtype) / kVectorBytes;
+  const auto kernel =
+      total.dtype == DType::kBFloat16 ? sum_vectors<gpu::BFloat16> : sum_vectors<__half>;
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, context.stream>>>(
+      static_cast<uint4*>(total.data), static_cast<const uint4*>(terms), count, vectors);
+  GPU_CHECK(cudaGetLastError());
+}
+
+}  // namespace fused_wgrad::sm90
