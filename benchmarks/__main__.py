@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from . import experts, gemm, heads, norm, stacks, step, timing, update
+from . import conditions, experts, gemm, heads, norm, stacks, step, timing, update
 from .plot import plot, plot_whole_step
 from .table import Table
 
 SUITES = {
     "gemm": gemm.run,
+    "conditions": conditions.run,
     "norm": norm.run,
     "experts": experts.run,
     "heads": heads.run,

@@ -127,17 +127,26 @@ def _accumulators() -> Contenders:
     return contenders | {"ours, blaslt": partial(ours, backend="blaslt"), "ours": ours}
 
 
-def measure(shape: Shape, contenders: Contenders) -> dict[str, float]:
+def reference(layer: Layer) -> Tensor:
+    product = torch.zeros_like(layer.main_grad, dtype=torch.float32)
+    for input, grad_output in zip(*(operand.split(4096) for operand in layer[:2]), strict=True):
+        product += torch.mm(grad_output.T, input, out_dtype=torch.float32)
+    return product
+
+
+def measure(shape: Shape, contenders: Contenders, held: int = 0) -> dict[str, float]:
     sets = layers(shape)
     first = sets[0]
-    product = torch.mm(first.grad_output.T, first.input, out_dtype=torch.float32)
+    product = reference(first)
     for name, run in contenders.items():
         expected = first.main_grad.normal_() * ("overwrite" not in name) + product
         run(first)
-        timing.check_close(name, first.main_grad, expected, 5e-3 if name == "eager" else 1e-4)
+        # Stock sums all tokens in the tensor cores, whose error grows with their number.
+        tolerance = 1e-4 * (max(shape.tokens / 32768, 1) if name == "addmm" else 1)
+        timing.check_close(name, first.main_grad, expected, 5e-3 if name == "eager" else tolerance)
         if name.startswith("ours") and "norm" in name:
             timing.check_close(name, first.sq_norm, first.main_grad.square().sum(), 1e-5)
-    return timing.gpu_times(contenders, sets, floor(shape))
+    return timing.gpu_times(contenders, sets, floor(shape), held)
 
 
 def _aligned_tables() -> list[Table]:
