@@ -6,7 +6,7 @@ Expected values are computed on the CPU, so that they do not depend on the GPU's
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def _gemm(
     expected = _exact(grad_output).T @ _exact(input) + (0 if overwrite else _exact(main_grad))
     if overwrite:
         main_grad.fill_(torch.nan)
-    accumulate = partial(
+    add = partial(
         wgrad_accumulate,
         *(input, grad_output, main_grad),
         overwrite=overwrite,
@@ -61,12 +61,12 @@ def _gemm(
         sq_norm=sq_norm,
     )
     try:
-        accumulate(backend=backend if input.is_cuda else "auto")
+        add(backend=backend if input.is_cuda else "auto")
     except RuntimeError as error:
         if "backend='blaslt' cannot run" not in str(error):
             raise
         warnings.warn("no algorithm: ran on torch's GEMM", stacklevel=1)
-        accumulate(backend="reference")
+        add(backend="reference")
     return [
         (main_grad, expected),
         (bias_grad, _exact(grad_output).sum(0)),
@@ -82,9 +82,26 @@ def _shifted(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
 
 
-def _grouped(device: str) -> Results:
-    ends = [100, 100, 357, 600]
-    input, grad_output = (_random(device, torch.bfloat16, 600, size) for size in (136, 264))
+def _every_token(device: str) -> Results:
+    """With operands of ones, a gradient counts the tokens. Libraries have lost the last few."""
+    grains = range(2, 200, 9) if device != "cpu" else (1, 4)
+    counts = [64 * each + extra for each in grains for extra in (1, 16, 63)]
+    miscounts = []
+    for shape in ((16, 4096), (768, 768), (17, 1027)):
+        ones = [torch.ones(max(counts), size, device=device).bfloat16() for size in shape[::-1]]
+        for tokens in counts:
+            main_grad = torch.zeros(shape, device=device)
+            wgrad_accumulate(ones[0][:tokens], ones[1][:tokens], main_grad)
+            miscounts.append((main_grad - tokens).abs().max())
+    return [(1 + torch.stack(miscounts), torch.ones(len(miscounts)))]
+
+
+def _grouped(device: str, ends: Sequence[int] = (100, 100, 357, 600)) -> Results:
+    """The rows past the last group are NaN, and must not be read."""
+    input, grad_output = (
+        _random(device, torch.bfloat16, ends[-1] + 40, size) for size in (136, 264)
+    )
+    input[ends[-1] :] = grad_output[ends[-1] :] = torch.nan
     main_grad = _random(device, torch.float32, len(ends), 264, 136)
     products = [_exact(grad_output[a:b]).T @ _exact(input[a:b]) for a, b in pairwise([0, *ends])]
     expected = _exact(main_grad) + torch.stack(products)
@@ -176,7 +193,11 @@ def _cases(device: str) -> Iterator[tuple[str, Case]]:
         for name in ("bf16", "fp16"):
             yield f"Hopper GEMM, {name}", partial(_gemm, dtypes=(name, "fp32"), backend="sm90")
         yield "Hopper GEMM, long", partial(_gemm, shape=long, backend="sm90")
+    yield "GEMM, every token", _every_token
     yield "grouped GEMM", _grouped
+    # On Hopper a group's last step starts before its tensor map, by each distance from 0 to 31.
+    yield "grouped GEMM, every end", partial(_grouped, ends=list(accumulate(range(1, 66))))
+    yield "grouped GEMM, one long", partial(_grouped, ends=(7, 9000))
     yield "norm, mixed dtypes", _norm
     yield "norm, 3000 tensors", partial(_norm, many=True)
     yield "norm, largest value", _largest
