@@ -12,7 +12,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import fused_wgrad as fw
-from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear, _algorithms
+from fused_wgrad._kernels._chunked import copy_beside_gemm
+from fused_wgrad.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    _algorithms,
+    _single_gemm,
+)
+from fused_wgrad.tensor_parallel._symmetric import SymmetricTransport
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -43,9 +50,15 @@ class LocalCopies:
 
     size: int
     rank: int = 0
+    sms_needed: int = SymmetricTransport.sms_needed
 
     def all_gather(self, whole: Tensor, shard: Tensor) -> None:
         whole.unflatten(0, (self.size, -1)).copy_(shard)
+
+    def gather_in_turn(self, blocks: Sequence[Tensor], shard: Tensor) -> Iterator[int]:
+        for peer in range(self.size - 1, 0, -1):
+            copy_beside_gemm(blocks[peer], shard)
+            yield peer
 
     def reduce_scatter(self, shard: Tensor, whole: Tensor) -> None:
         shard.copy_(whole[: len(shard)])
@@ -55,6 +68,9 @@ class LocalCopies:
 
     def shift(self, received: Tensor, sent: Tensor) -> None:
         received.copy_(sent)
+
+    def exchange(self, received: Tensor, sent: Tensor, distance: int) -> None:
+        copy_beside_gemm(received, sent)
 
 
 def one_turn(run: Callable[[], object], head_start: bool) -> float:
@@ -99,9 +115,14 @@ def chunking_costs(hidden: int, inner: int) -> Iterator[Row]:
         contenders: Contenders = {
             "column GEMM": partial(_algorithms.matmul, tokens, up),
             "ring gather": partial(_algorithms.ring_gather_matmul, shard, up, None, copies),
+            "single gather": partial(_single_gemm.gather_matmul, shard, up, None, copies),
             "row GEMM": partial(_algorithms.matmul, features, down),
             "ring scatter": partial(_algorithms.ring_matmul_scatter, features, down, copies),
+            "single scatter": partial(_single_gemm.matmul_scatter, features, down, copies),
         }
+        for kind in ("gather", "scatter"):
+            ring, single = (contenders[f"{form} {kind}"]() for form in ("ring", "single"))
+            torch.testing.assert_close(single, ring, rtol=0, atol=2**-5 * local**0.5 * ranks)
         for chunks in (2, 4):
             contenders[f"pipeline of {chunks}"] = partial(
                 _algorithms.pipelined_matmul_reduce, features, down, copies, True, chunks
@@ -138,6 +159,7 @@ def overlap_gains(hidden: int, inner: int, transports: list[str], sm_margin: int
         steps = {
             "no overlap": make(None, overlap=False),
             "ring": make(None),
+            "single GEMM": make(None, overlap="single_gemm"),
             "pipeline of 2": make(2),
             "pipeline of 4": make(4),
         }

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._grads._backward import parameter_gradients
 from .._kernels._reference import as_rows
-from . import _algorithms, _ordinary, _replicas
+from . import _algorithms, _ordinary, _replicas, _single_gemm
 from ._algorithms import matmul
-from ._plan import Plan
+from ._plan import SINGLE_GEMM, Plan
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -53,6 +53,8 @@ def _gather_matmul(
     rows: Tensor, matrix: Tensor, bias: Tensor | None, plan: Plan
 ) -> tuple[Tensor, Tensor]:
     """All the tokens' rows, and their product."""
+    if plan.overlap == SINGLE_GEMM and rows.numel() and matrix.numel():
+        return _single_gemm.gather_matmul(rows, matrix, bias, plan.transport, plan.sm_margin)
     if plan.sequence_parallel:
         if plan.overlap:
             return _algorithms.ring_gather_matmul(rows, matrix, bias, plan.transport)
@@ -62,6 +64,8 @@ def _gather_matmul(
 
 def _matmul_reduce(rows: Tensor, matrix: Tensor, plan: Plan) -> Tensor:
     transport, scatter = plan.transport, plan.sequence_parallel
+    if plan.overlap == SINGLE_GEMM and rows.numel() and matrix.numel():
+        return _single_gemm.matmul_scatter(rows, matrix, transport, plan.sm_margin)
     if plan.overlap and scatter and plan.chunks is None:
         return _algorithms.ring_matmul_scatter(rows, matrix, transport)
     chunks = (plan.chunks or transport.size) if plan.overlap else 1

@@ -41,7 +41,7 @@ class _ParallelLinear(nn.Module):
         *,
         group: "dist.ProcessGroup",
         sequence_parallel: bool = False,
-        overlap: bool = True,
+        overlap: bool | str = True,
         transport: str = "process_group",
         sm_margin: int = 0,
         chunks: int | None = None,
@@ -155,7 +155,7 @@ class _ParallelLinear(nn.Module):
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, ranks={plan.transport.size}, "
-            f"sequence_parallel={plan.sequence_parallel}, overlap={plan.overlap}"
+            f"sequence_parallel={plan.sequence_parallel}, overlap={plan.overlap!r}"
         )
 
 
@@ -167,9 +167,10 @@ class ColumnParallelLinear(_ParallelLinear):
     Args:
         sequence_parallel: the input is this rank's part of the sequence, as long on every rank.
             Otherwise it is all of it, and the same on every rank.
-        overlap: hide the communication behind the GEMMs.
+        overlap: hide the communication behind the GEMMs. `"single_gemm"` does so without cutting
+            them up, on a Hopper GPU and under sequence parallelism.
         transport: `"process_group"`, or `"symmetric_memory"` for direct copies between GPUs.
-        sm_margin: SMs that the weight-gradient GEMM leaves to the reduction that runs beside it.
+        sm_margin: SMs that the weight-gradient GEMM, and a single GEMM, leave to transfers.
     """
 
     _split_dims: ClassVar = {"weight": 0, "bias": 0}
@@ -186,7 +187,7 @@ class RowParallelLinear(_ParallelLinear):
     Args:
         sequence_parallel: the output is this rank's part of the sequence.
         overlap, transport: as in `ColumnParallelLinear`.
-        sm_margin: has no effect, since nothing is sent beside this layer's weight-gradient GEMM.
+        sm_margin: SMs that a single GEMM leaves to transfers.
         chunks: reduce the output in a pipeline of this many chunks. The default is a ring under
             sequence parallelism, and otherwise one chunk for each rank.
     """

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from ._symmetric import SymmetricTransport
 from ._transport import ProcessGroupTransport, Transport
 
+SINGLE_GEMM = "single_gemm"
+
 _TRANSPORTS: dict[str, Callable[["dist.ProcessGroup"], Transport]] = {
     "process_group": ProcessGroupTransport,
     "symmetric_memory": SymmetricTransport,
@@ -19,7 +21,7 @@ class Plan:
     group: "dist.ProcessGroup"
     transport: Transport
     sequence_parallel: bool
-    overlap: bool
+    overlap: bool | str
     sm_margin: int
     chunks: int | None
 
@@ -31,7 +33,7 @@ def make_plan(
     group: "dist.ProcessGroup",
     transport: str,
     sequence_parallel: bool,
-    overlap: bool,
+    overlap: bool | str,
     sm_margin: int,
     chunks: int | None,
 ) -> Plan:
@@ -42,11 +44,17 @@ def make_plan(
         )
     if transport not in _TRANSPORTS:
         raise ValueError(f"transport is {transport!r}: expected one of {tuple(_TRANSPORTS)}")
-    if not hasattr(overlap, "__bool__"):  # numbers and None have it, and a schedule's name has not
-        raise ValueError(f"overlap is {overlap!r}: expected True or False")
+    if hasattr(overlap, "__bool__"):  # numbers and None have it, and a schedule's name has not
+        overlap = bool(overlap)
+    elif overlap != SINGLE_GEMM:
+        raise ValueError(f"overlap is {overlap!r}: expected True, False or {SINGLE_GEMM!r}")
+    elif not sequence_parallel or chunks is not None:
+        raise ValueError(
+            f"overlap is {overlap!r}, which needs sequence_parallel=True and no chunks"
+        )
     if type(sm_margin) is not int or sm_margin < 0:
         raise ValueError(f"sm_margin is {sm_margin!r}: expected a number of SMs, zero or more")
     if chunks is not None and (type(chunks) is not int or chunks < 1):
         raise ValueError(f"chunks is {chunks!r}: expected None, or one or more")
     chosen = _TRANSPORTS[transport](group)
-    return Plan(group, chosen, bool(sequence_parallel), bool(overlap), sm_margin, chunks)
+    return Plan(group, chosen, bool(sequence_parallel), overlap, sm_margin, chunks)

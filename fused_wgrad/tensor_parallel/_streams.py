@@ -29,11 +29,14 @@ def _join(compute: Stream, communication: Stream) -> None:
 
 
 @contextmanager
-def beside(transfer: Callable[..., None], *tensors: Tensor) -> Iterator[None]:
+def beside(
+    transfer: Callable[..., None], *tensors: Tensor, fed_by: Callable[[], None] | None = None
+) -> Iterator[None]:
     """Issues `transfer(*tensors)` after all work so far. It runs beside the block, and ends in it.
 
     The tensors are held until the compute stream has waited, so the allocator cannot hand their
-    memory out early, and they need no `record_stream`.
+    memory out early, and they need no `record_stream`. `fed_by` queues work first, for which the
+    transfer waits by its own means.
     """
     if tensors[0].numel() == 0:
         yield
@@ -43,6 +46,8 @@ def beside(transfer: Callable[..., None], *tensors: Tensor) -> Iterator[None]:
     compute, communication = module.current_stream(device), communication_stream(device)
     _fork(compute, communication)
     try:
+        if fed_by is not None:
+            fed_by()
         with module.stream(communication):
             transfer(*tensors)
         yield

@@ -5,12 +5,14 @@ reads the last one's data), a copy into the buffer, a barrier (all have written)
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from .._kernels._chunked import copy_beside_gemm
 
 Handle = Any  # torch's _SymmetricMemory
 
@@ -79,6 +81,8 @@ _registered: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[_Buffers]]" = (
 
 
 class SymmetricTransport:
+    sms_needed = 2  # for torch's barriers
+
     def __init__(self, group: "dist.ProcessGroup") -> None:
         check_available()
         self._group = group
@@ -91,12 +95,14 @@ class SymmetricTransport:
             known.append(_Buffers(size, tensor.device, self._group))
         return known[-1]
 
-    def _publish(self, tensor: Tensor) -> list[Tensor]:
+    def _publish(
+        self, tensor: Tensor, copy: Callable[[Tensor, Tensor], object] = Tensor.copy_
+    ) -> list[Tensor]:
         """Every rank's `tensor`, readable until the next call."""
         buffers = self._buffers_for(tensor)
         views = [b[: tensor.nbytes].view(tensor.dtype).view(tensor.shape) for b in buffers.of_rank]
         buffers.barrier(_ALL_HAVE_READ)
-        views[self.rank].copy_(tensor)
+        copy(views[self.rank], tensor)
         buffers.barrier(_ALL_HAVE_WRITTEN)
         return views
 
@@ -116,6 +122,12 @@ class SymmetricTransport:
         for rank in self._ring():
             places[rank].copy_(shards[rank])
 
+    def gather_in_turn(self, blocks: Sequence[Tensor], shard: Tensor) -> Iterator[int]:
+        shards = self._publish(shard, copy_beside_gemm)
+        for peer in self._ring()[:0:-1]:
+            blocks[peer].copy_(shards[peer])
+            yield peer
+
     def reduce_scatter(self, shard: Tensor, whole: Tensor) -> None:
         self._sum(shard, [theirs.chunk(self.size)[self.rank] for theirs in self._publish(whole)])
 
@@ -132,3 +144,6 @@ class SymmetricTransport:
 
     def shift(self, received: Tensor, sent: Tensor) -> None:
         received.copy_(self._publish(sent)[(self.rank - 1) % self.size])
+
+    def exchange(self, received: Tensor, sent: Tensor, distance: int) -> None:
+        received.copy_(self._publish(sent, copy_beside_gemm)[(self.rank - distance) % self.size])

@@ -1,5 +1,6 @@
-"""The four transfers that the algorithms are made of, over a process group."""
+"""The transfers that the algorithms are made of, over a process group."""
 
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -15,6 +16,7 @@ class Transport(Protocol):
 
     rank: int
     size: int
+    sms_needed: int  # which a single GEMM leaves free, unless the layer has an sm_margin
 
     def all_gather(self, whole: Tensor, shard: Tensor) -> None:
         """Fills `whole`."""
@@ -28,8 +30,18 @@ class Transport(Protocol):
     def shift(self, received: Tensor, sent: Tensor) -> None:
         """Sends to the next rank of the ring, and receives from the one before."""
 
+    # These two run beside a single GEMM, on its chunks.
+
+    def exchange(self, received: Tensor, sent: Tensor, distance: int) -> None:
+        """Sends to the rank that far on in the ring, and receives from the one that far back."""
+
+    def gather_in_turn(self, blocks: Sequence[Tensor], shard: Tensor) -> Iterator[int]:
+        """Fills the other ranks' blocks, from the one before downwards, and yields each rank."""
+
 
 class ProcessGroupTransport:
+    sms_needed = 16  # for NCCL's kernels
+
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self._group = group
         self.rank, self.size = group.rank(), group.size()
@@ -41,6 +53,12 @@ class ProcessGroupTransport:
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         gather(whole, shard, group=self._group)
 
+    def gather_in_turn(self, blocks: Sequence[Tensor], shard: Tensor) -> Iterator[int]:
+        for distance in range(1, self.size):
+            peer = (self.rank - distance) % self.size
+            self.exchange(blocks[peer], shard, distance)
+            yield peer
+
     def reduce_scatter(self, shard: Tensor, whole: Tensor) -> None:
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         scatter(shard, whole, group=self._group)
@@ -49,12 +67,15 @@ class ProcessGroupTransport:
         dist.all_reduce(tensor, group=self._group)
 
     def shift(self, received: Tensor, sent: Tensor) -> None:
+        self.exchange(received, sent, 1)
+
+    def exchange(self, received: Tensor, sent: Tensor, distance: int) -> None:
         if sent.is_cuda and self._sends_from_host:
             staged = torch.empty_like(received, device="cpu")
-            self.shift(staged, sent.cpu())
+            self.exchange(staged, sent.cpu(), distance)
             received.copy_(staged)
             return
-        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        after, before = (self.rank + distance) % self.size, (self.rank - distance) % self.size
         # As one batch, or every rank's send would wait for a receive that is queued behind a send.
         pair = [
             dist.P2POp(dist.isend, sent, group=self._group, group_peer=after),

@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from parallel_cases import checkpoints, layers, ordering, replicas
+from parallel_cases import checkpoints, layers, ordering, replicas, single_gemm
 from parallel_cases.setting import Setting
 from parallel_cases.simulation import simulate_symmetric_memory
 
 from fused_wgrad._build import _extension
 from fused_wgrad.tensor_parallel import _symmetric
 
+from helpers import IS_HOPPER
 from ranks import run_on_ranks
 
 RESULTS = [
@@ -69,14 +70,24 @@ KERNEL_CHOICES = [
     replicas.a_row_layers_bias_is_the_same_on_different_back_ends,
     replicas.only_shards_are_tuned,
 ]
+SINGLE_GEMM = [
+    single_gemm.a_single_gemm_matches_in_outputs_gradients_and_norm,
+    single_gemm.a_single_gemm_never_races_with_its_transfers,
+]
+ON_HOPPER = [
+    SINGLE_GEMM[0],
+    single_gemm.a_single_gemm_waits_for_late_chunks_that_are_nan_until_they_land,
+    single_gemm.a_captured_single_gemm_replays_on_new_inputs,
+]
 SUBGROUPS = [layers.subgroups_work_beside_data_and_pipeline_parallelism]
 SHARED_FILES = [
     *RESULTS[:2],
     layers.inference_then_checkpointed_training,
     *SIMULATED_STREAMS,
+    *SINGLE_GEMM,
     ordering.a_slow_peer_is_safe_only_with_both_barriers,
 ]
-ON_GLOO = RESULTS + AUTOGRAD + MODULES + GUARDS + SIMULATED_STREAMS
+ON_GLOO = RESULTS + AUTOGRAD + MODULES + GUARDS + SIMULATED_STREAMS + SINGLE_GEMM
 
 GROUP, SYMMETRIC = "process_group", "symmetric_memory"
 # For each (device, backend, ranks), the cases of each transport.
@@ -89,18 +100,26 @@ WORLDS = {
             replicas.a_row_layers_bias_does_not_depend_on_the_gemm,
             layers.func_grad_and_compile_match,
             layers.the_example_learns,
+            single_gemm.a_peer_that_never_arrives_ends_in_the_groups_timeout,
         ],
         SYMMETRIC: SHARED_FILES,
     },
+    ("cpu", "gloo", 3): {GROUP: SINGLE_GEMM, SYMMETRIC: SINGLE_GEMM},
     ("cpu", "gloo", 4): {
         GROUP: ON_GLOO + SUBGROUPS + RESHARDING,
         SYMMETRIC: SHARED_FILES + SUBGROUPS,
     },
     ("cuda", "nccl", 2): {
-        GROUP: RESULTS + AUTOGRAD + CHECKPOINTS[:1] + REAL_STREAMS + KERNEL_CHOICES,
+        GROUP: RESULTS + AUTOGRAD + CHECKPOINTS[:1] + REAL_STREAMS + KERNEL_CHOICES + ON_HOPPER,
         SYMMETRIC: RESULTS[:1],
     },
-    ("cuda", "gloo", 2): {SYMMETRIC: RESULTS + REAL_STREAMS, GROUP: RESULTS[:1]},
+    ("cuda", "gloo", 2): {
+        SYMMETRIC: RESULTS + REAL_STREAMS + ON_HOPPER,
+        GROUP: [
+            RESULTS[0],
+            single_gemm.a_gpu_that_cannot_run_a_single_gemm_names_the_other_choices,
+        ],
+    },
 }
 
 
@@ -112,12 +131,18 @@ def cases_of(world):
     }
 
 
+def needs_another_gpu(world, case):
+    return world[0] == "cuda" and case in ON_HOPPER and not IS_HOPPER
+
+
 def run_cases(rank, world, folder):
     """Leaves a file for each case that ends: empty, or the traceback of its failure."""
     device = world[0]
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     _symmetric.TIMEOUT_MS = 8_000
     for name, (transport, case) in cases_of(world).items():
+        if needs_another_gpu(world, case):
+            continue
         faulthandler.dump_traceback_later(20 if device == "cuda" else 80, exit=True)
         torch.manual_seed(0)
         report = ""
@@ -165,5 +190,7 @@ def outcomes(world):
     ],
 )
 def test_on_ranks(world, name):
+    if name != "exit" and needs_another_gpu(world, cases_of(world)[name][1]):
+        pytest.skip("needs a Hopper GPU")
     if report := outcomes(world)[name]:
         pytest.fail(report, pytrace=False)

@@ -220,8 +220,11 @@ def wrong_arguments_raise_before_any_transfer(setting):
         "chunks is 0": lambda: RowParallelLinear(8, 8, chunks=0, **options),
         "only a RowParallelLinear": lambda: ColumnParallelLinear(8, 8, chunks=2, **options),
         "sm_margin is -1": lambda: ColumnParallelLinear(8, 8, sm_margin=-1, **options),
-        "overlap is 'single_gemm'": lambda: RowParallelLinear(
+        "needs sequence_parallel=True": lambda: RowParallelLinear(
             8, 8, overlap="single_gemm", **options
+        ),
+        "and no chunks": lambda: RowParallelLinear(
+            8, 8, sequence_parallel=True, overlap="single_gemm", chunks=2, **options
         ),
         "overlap is 'False'": lambda: ColumnParallelLinear(8, 8, overlap="False", **options),
         "transport is 'mpi'": lambda: ColumnParallelLinear(8, 8, group=group, transport="mpi"),
@@ -332,11 +335,11 @@ def a_step_on_another_stream_never_waits_for_the_host(setting):
     torch.cuda.current_stream().wait_stream(stream)
 
 
-def a_captured_step_replays_on_new_inputs(setting):
+def a_captured_step_replays_on_new_inputs(setting, **options):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        twins = Twins(setting, BF16, sequence_parallel=True)
+        twins = Twins(setting, BF16, **{"sequence_parallel": True} | options)
         fw.attach_main_grads(twins.model.parameters())
         twins.microbatch()
         static, _ = twins.inputs()

@@ -43,10 +43,12 @@ def assert_exact(actual, expected):
 class Twins:
     """Comparisons wait for `check`, so that a rank that fails has joined every collective."""
 
-    def __init__(self, setting, dtype=FP32, bias=True, chunks=None, **options):
+    def __init__(self, setting, dtype=FP32, bias=True, chunks=None, inner=24, outputs=5, **options):
         self.setting, self.dtype, self.pairs = setting, dtype, []
         self.splits_tokens = options.get("sequence_parallel", False)
-        self.whole = nn.Sequential(nn.Linear(8, 24, bias), nn.ReLU(), nn.Linear(24, 5, bias))
+        self.whole = nn.Sequential(
+            nn.Linear(8, inner, bias), nn.ReLU(), nn.Linear(inner, outputs, bias)
+        )
         for parameter in self.whole.to(setting.device, FP64).parameters():
             parameter.data = setting.signs(*parameter.shape)
         first, _, second = copy.deepcopy(self.whole).to(dtype)
@@ -69,7 +71,7 @@ class Twins:
 
     def microbatch(self, leading=(12, 3), input_grad=True, forward=None):
         mine, whole = self.inputs(leading, input_grad)
-        grad_output = self.setting.signs(*leading, 5)
+        grad_output = self.setting.signs(*leading, self.whole[2].out_features)
         output, expected = (forward or self.model)(mine), self.whole(whole)
         output.backward(self.tokens(grad_output).to(output.dtype))
         expected.backward(grad_output)
