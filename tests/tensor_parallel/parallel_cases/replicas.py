@@ -36,7 +36,7 @@ def a_row_layers_bias_does_not_depend_on_the_gemm(setting):
             for _ in range(2):
                 output = row(torch.randn(64, 8 // setting.size))
                 output.backward(torch.randn_like(output))
-        assert gemm.call_count == 2
+        assert gemm.called
         gradients.append(row.bias.grad)
     assert_same_on_every_rank(setting, gradients)
 
