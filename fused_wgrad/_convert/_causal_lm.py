@@ -66,11 +66,12 @@ class CausalLMKind(LayerKind):
         @functools.wraps(original.forward)
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             labels = args[place] if len(args) > place else kwargs.get("labels")
-            trains = self.training and torch.is_grad_enabled() and labels is not None
-            if not (trains and isinstance(self, FusedLossModel)):
+            # A wrapper may still hold this function after `unconvert`.
+            if labels is None or not (torch.is_grad_enabled() and isinstance(self, FusedLossModel)):
                 return original.forward(self, *args, **kwargs)
             if torch.compiler.is_dynamo_compiling():  # which fuses the model's own loss
-                return _without_logits(original.forward(self, *args, **kwargs))
+                output = original.forward(self, *args, **kwargs)
+                return _without_logits(output) if self.training else output
             return _run_with_fused_loss(self, lambda: original.forward(self, *args, **kwargs))
 
         # Transformers looks things up by a class's full name.
@@ -93,7 +94,7 @@ def _run_with_fused_loss(model: Any, run: Callable[[], Any]) -> Any:
     head, name = model.get_output_embeddings(), type(model).__name__
     if head is not None and internals.MODULE_CALL in vars(head):  # a model around this one has it
         return run()
-    obstacle = _obstacle_at_head(model, head)
+    obstacle = _obstacle_at_head(model, head) if model.training else "it is in evaluation mode"
     if obstacle is not None:
         _routes.remark(f"{name} kept its own loss: {obstacle}.")
         return run()
@@ -128,7 +129,7 @@ def _run_with_fused_loss(model: Any, run: Callable[[], Any]) -> Any:
 
 def _obstacle_at_head(model: nn.Module, head: nn.Module | None) -> str | None:
     if head is None or type(head).forward not in (nn.Linear.forward, Linear.forward):
-        return f"its head is a {type(head).__name__}, and not a plain Linear"
+        return f"its head, {type(head).__name__}, is not a plain Linear"
     if "forward" in vars(head):
         return "its head's forward has been replaced"
     for hook in internals.result_hooks(head):

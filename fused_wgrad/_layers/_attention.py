@@ -5,7 +5,7 @@ its functions in which the name `linear` means ours. Torch itself is not changed
 arranges those functions otherwise gives the same results, unfused.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch_internals as internals
+from .._build._extension import PLAIN_TYPES
 from .._grads._destination import Destination
 from .._kernels import _reference, _wgrad
 from ._autocast import autocast_operands, kept_cast
@@ -35,10 +36,20 @@ class MultiheadAttention(nn.MultiheadAttention):
             name: _rebound(getattr(F, name, None), linear=linear)
             for name in internals.ATTENTION_PROJECTIONS
         }
-        attend = _rebound(F.multi_head_attention_forward, linear=linear, **helpers)
+        attend = _rebound(
+            F.multi_head_attention_forward,
+            linear=linear,
+            has_torch_function=_has_subclass,
+            **helpers,
+        )
         functional = SimpleNamespace(**{**vars(F), "multi_head_attention_forward": attend})
         forward = _rebound(nn.MultiheadAttention.forward, F=functional)
         return forward(self, query, key, value, *args, **kwargs)
+
+
+def _has_subclass(tensors: Iterable[Tensor | None]) -> bool:
+    """Torch asks about modes too, and under a default device's would start again without us."""
+    return any(each is not None and type(each) not in PLAIN_TYPES for each in tensors)
 
 
 def _rebound(function: Any, **names: object) -> Callable[..., Any]:
