@@ -1,6 +1,9 @@
-"""Fine-tunes a pretrained Hugging Face language model. One line adds fused_wgrad.
+"""Fine-tunes a pretrained Hugging Face language model, with bf16 weights and a fused loss.
 
-python examples/finetune.py distilbert/distilgpt2 --text book.txt --compare
+python examples/finetune.py HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --compare
+
+Stock PyTorch, for the comparison, keeps fp32 weights and runs under autocast. Few CPUs are fast in
+bf16, so without a GPU both use fp32 unless you pass --bf16.
 """
 
 import argparse
@@ -12,15 +15,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fused_wgrad as fw
 
+LEARNING_RATE, MAX_NORM = 5e-5, 1.0
+
 
 def finetune(arguments: argparse.Namespace, fused: bool) -> list[float]:
     """The loss at each step."""
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(arguments.model)
-    model.to(device, torch.float32).train()
+    bf16 = arguments.bf16 or device == "cuda"
+    model.to(device, torch.bfloat16 if bf16 and fused else torch.float32).train()
+    optimizer: torch.optim.Optimizer
     if fused:
-        fw.convert(model)  # the added line
+        fw.convert(model, fuse_loss=True)
+        optimizer = fw.AdamW(model.parameters(), lr=LEARNING_RATE, max_norm=MAX_NORM)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
     # Without a file, the model learns Python from a module of the standard library.
     text = (arguments.text or Path(contextlib.__file__)).read_text(encoding="utf-8")
@@ -31,16 +41,17 @@ def finetune(arguments: argparse.Namespace, fused: bool) -> list[float]:
         raise SystemExit(f"The text has {len(tokens)} tokens: --length needs {arguments.length}.")
     windows = tokens.unfold(0, arguments.length, 1)
 
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True), []
+    losses = []
     for _ in range(arguments.steps):
         total = torch.zeros((), device=device)
         for starts in torch.randint(len(windows), (arguments.micro_batches, arguments.batch)):
             batch = windows[starts].to(device)
-            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            with torch.autocast(device, torch.bfloat16, enabled=bf16 and not fused):
                 loss = model(input_ids=batch, labels=batch).loss / arguments.micro_batches
             loss.backward()
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if not fused:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(float(total))
@@ -55,6 +66,7 @@ def main() -> None:
     parser.add_argument("--micro-batches", type=int, default=4)
     parser.add_argument("--batch", type=int, default=2, help="sequences in a micro-batch")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
+    parser.add_argument("--bf16", action="store_true", help="use bf16 on a CPU too")
     parser.add_argument("--compare", action="store_true", help="also train with stock PyTorch")
     arguments = parser.parse_args()
 

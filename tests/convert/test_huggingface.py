@@ -125,10 +125,11 @@ def test_the_trainer_reaches_stocks_weights(device, master_weights, tmp_path):
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="downloads distilgpt2, so is left to CPU runs"
 )
-def test_the_example_follows_stocks_loss(monkeypatch, capsys):
-    options = "--compare --steps 3 --micro-batches 2 --batch 1 --length 16"
+@pytest.mark.parametrize(("precision", "tolerance"), [("", 1e-3), ("--bf16", 0.1)])
+def test_the_example_follows_stocks_loss(monkeypatch, capsys, precision, tolerance):
+    options = f"--compare --steps 3 --micro-batches 2 --batch 1 --length 16 {precision}"
     monkeypatch.setattr(sys, "argv", ["finetune.py", *options.split()])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune.py"), run_name="__main__")
     rows = [line.split("\t") for line in capsys.readouterr().out.splitlines()[-3:]]
     fused, stock = ([float(row[column]) for row in rows] for column in (1, 2))
-    assert fused == pytest.approx(stock, abs=1e-3)
+    assert fused == pytest.approx(stock, abs=tolerance)
