@@ -20,6 +20,8 @@ from ._tensors import MASTER, REMAINDER, local
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _REST_NAMES = {torch.bfloat16: REMAINDER, torch.float16: MASTER}
+_UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
+_NOT_LOADED = ("params", "foreach", "fused", "capturable", "decoupled_weight_decay", *_UNSUPPORTED)
 
 
 class AdamW(Base):
@@ -55,14 +57,16 @@ class AdamW(Base):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         _check_settings(defaults)
         self._configure(max_norm, loss_scale, shard_group)
+        self._is_built = False  # until then, add_param_group leaves the checks to us
         super().__init__(params, defaults)
+        self._is_built = True
         self._check_parameters()
         self.state = State(self, {})
         self._take_on()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if isinstance(self.state, State):  # the constructor checks its groups together
+        if self._is_built:
             try:
                 self._check_parameters()
             except Exception:
@@ -166,32 +170,21 @@ class AdamW(Base):
             if given:
                 _fit(state := dict(given), parameter)
                 self.state[parameter] = _tensors.owned(state, given, live)
+        rates = [id(group["lr"]) for group in self.param_groups]
         for group, loaded in zip(self.param_groups, groups, strict=True):
-            for name in loaded.keys() - {"params", *_TORCH_OPTIONS}:
-                _set_option(group, name, loaded[name])
+            rate = group["lr"]
+            group.update(copy.deepcopy({k: v for k, v in loaded.items() if k not in _NOT_LOADED}))
+            if isinstance(rate, Tensor):  # it stays the same one, which a graph may have captured
+                own = rate if rates.count(id(rate)) == 1 else rate.clone()
+                group["lr"] = own.fill_(float(group["lr"]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | self._settings()
+        return super().__getstate__() | self._settings() | {"_is_built": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.state = State(self, self.state)
         self._take_on()
-
-
-# Some choose among torch's implementations, and `_check_settings` has seen that the rest are off.
-_TORCH_OPTIONS = (
-    *("foreach", "fused", "capturable", "decoupled_weight_decay"),
-    *("amsgrad", "maximize", "differentiable"),
-)
-
-
-def _set_option(group: dict[str, Any], name: str, value: Any) -> None:
-    """A tensor learning rate stays the same tensor, which a CUDA graph may have captured."""
-    if isinstance(group.get(name), Tensor) and name == "lr":
-        group[name].fill_(float(value))
-    else:
-        group[name] = copy.deepcopy(value)
 
 
 def _check_settings(group: Mapping[str, Any]) -> None:
@@ -202,7 +195,7 @@ def _check_settings(group: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is {group[name]}: expected zero or more")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise ValueError(f"betas is {group['betas']}: expected two numbers from 0 to below 1")
-    unsupported = [name for name in ("amsgrad", "maximize", "differentiable") if group.get(name)]
+    unsupported = [name for name in _UNSUPPORTED if group.get(name)]
     if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
         unsupported.append("Adam's coupled weight_decay")
     if unsupported:

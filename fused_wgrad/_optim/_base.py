@@ -21,6 +21,9 @@ from ._tensors import is_captured, local, whole_value
 
 Closure = Callable[[], Any]
 
+# Each is shown an optimizer whenever its groups change, for what must not wait for a first step.
+observers: list[Callable[[Optimizer], None]] = []
+
 
 class Base(Optimizer):
     reads_main_grad = True
@@ -50,6 +53,8 @@ class Base(Optimizer):
         """After the groups have changed."""
         parameters = self._all_parameters()
         _wide.widen(parameters)
+        for observer in observers:
+            observer(self)
         if self._scale is not None:
             if parameters:
                 self._scale.move_to(local(parameters[0]).device)

@@ -94,8 +94,11 @@ class MasterWeights(Wrapper):
     def _lend(self, masters: list[Master]) -> None:
         self._swap({master.parameter: master.value for master in masters})
         for master in masters:
-            if master.copy:  # an optimizer takes an empty state for one that it has yet to make
-                del self.state[master.value][MASTER]
+            # An optimizer starts a parameter's state if it finds none.
+            if (state := self.state.get(master.value)) is not None:
+                state.pop(MASTER, None)
+                if not state:
+                    del self.state[master.value]
 
     def _take_back(self, masters: list[Master]) -> None:
         self._swap({master.value: master.parameter for master in masters})
@@ -158,6 +161,9 @@ class MasterWeights(Wrapper):
                 }
             if position in saved.states:
                 stand_ins[parameter] = _tensors.whole_value(parameter, {})
+        for group, given in zip(self.param_groups, saved.plain["param_groups"], strict=True):
+            # Our AdamW saves no `fused`, say.
+            given.update({k: v for k, v in group.items() if k in self.defaults and k not in given})
         self._swap(stand_ins)
         try:
             self._load_inner(saved)

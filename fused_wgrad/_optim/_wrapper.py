@@ -38,7 +38,7 @@ class Wrapper(Base):
             raise TypeError(
                 f"optimizer is a {type(optimizer).__name__}: expected a torch optimizer"
             )
-        if isinstance(optimizer, Base) or hasattr(optimizer, "_fused_wgrad_wrapped"):
+        if isinstance(optimizer, Base) or is_wrapped(optimizer):
             raise ValueError(
                 "optimizer is already in a MasterWeights or a MixedPrecisionOptimizer, or keeps "
                 "master weights itself"
@@ -208,6 +208,10 @@ def check_apart(parameters: list[Tensor]) -> None:
 def is_trained(parameter: Tensor) -> bool:
     """One that was frozen after backward still has its gradient to step on."""
     return parameter.requires_grad or parameter.grad is not None
+
+
+def is_wrapped(optimizer: Optimizer) -> bool:
+    return "_fused_wgrad_wrapped" in vars(optimizer)
 
 
 def refuse_inner_step(optimizer: Optimizer, *_: object) -> None:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._grads import _sharding
+from .._optim import _base, _wrapper
 from ._split import Split
 
 StateDict = dict[str, Any]
@@ -53,10 +54,13 @@ def _take_layers_parts(layer: Any, state: StateDict, prefix: str, *_: Any) -> No
 def _watch_optimizers() -> None:
     # A step is the only event that torch reports for all optimizers. `get_state_dict` takes one.
     register_optimizer_step_post_hook(_meet_optimizer)
+    _base.observers.append(_meet_optimizer)  # for ours, it takes none
 
 
 def _meet_optimizer(optimizer: Optimizer, *_: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling() and optimizer not in _known_optimizers:
+    if torch.compiler.is_dynamo_compiling() or _wrapper.is_wrapped(optimizer):
+        return
+    if optimizer not in _known_optimizers:
         _known_optimizers.add(optimizer)
         optimizer.register_state_dict_post_hook(_describe_optimizer)
         optimizer.register_load_state_dict_pre_hook(_take_optimizers_parts)

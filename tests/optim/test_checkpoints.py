@@ -179,6 +179,22 @@ def test_adamw_refuses_the_state_of_another_update_rule(stock):
         fw.AdamW([full(1.0)]).load_state_dict(stock([full(1.0)]).state_dict())
 
 
+def test_loading_keeps_a_tensor_learning_rate_and_parts_a_shared_one():
+    def build(*rates):
+        return fw.AdamW([{"params": [full(1.0)], "lr": rate} for rate in rates])
+
+    own, shared = torch.zeros(()), torch.zeros(())
+    optimizer = build(own, shared, shared)
+    optimizer.load_state_dict(build(1.0, 2.0, 3.0).state_dict())
+    assert own == 1 and [group["lr"].item() for group in optimizer.param_groups] == [1, 2, 3]
+
+
+def test_master_weights_keep_the_options_that_a_state_does_not_have():
+    _, optimizer = trained(BUILDERS["MasterWeights-fused"], steps=0)
+    optimizer.load_state_dict(trained(fw.AdamW)[1].state_dict())
+    assert optimizer.param_groups[0]["fused"]
+
+
 @both_new
 def test_state_dict_hooks_run_once(build):
     (_, optimizer), calls = trained(build), []

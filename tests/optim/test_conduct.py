@@ -128,6 +128,20 @@ def test_master_weights_give_any_optimizers_fp32_result(device, inner, dtype):
     assert_same(ours.master(weight), twin.detach())
 
 
+def test_the_inner_optimizer_sees_a_new_parameter_with_its_marks_and_no_state():
+    class Marked(torch.optim.Optimizer):
+        def step(self):
+            for parameter in in_groups(self):
+                if parameter.requires_grad and parameter not in self.state:
+                    self.state[parameter] = {"shift": parameter.shift}
+                parameter.data.add_(self.state[parameter]["shift"])
+
+    weight = full(1.0)
+    weight.shift = 2
+    fw.MasterWeights(Marked([weight], {})).step()
+    assert (weight == 3).all()
+
+
 def test_master_weights_pass_sparse_gradients_on():
     embedding = nn.Embedding(4, 2, sparse=True, dtype=BF16)
     nn.init.zeros_(embedding.weight)

@@ -85,11 +85,30 @@ def shards_follow_the_whole(rank, device, build):
         ours.load_state_dict(theirs.state_dict())
 
 
-def every_case(rank, device):
-    for build in NEW:
+def tensor_parallel_state_is_saved_whole(rank, device, build, folder):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import (
+        get_optimizer_state_dict,
+        set_optimizer_state_dict,
+    )
+
+    layer = fw.tensor_parallel.ColumnParallelLinear(4, 8, bias=False, group=dist.group.WORLD)
+    saved, fresh = (build(layer.to(device, BF16).parameters()) for _ in range(2))
+    layer.weight.grad = torch.full_like(layer.weight, rank + 1, dtype=FP32)
+    saved.step()
+    dcp.save(get_optimizer_state_dict(layer, saved), checkpoint_id=folder)
+    dcp.load(state := get_optimizer_state_dict(layer, fresh), checkpoint_id=folder)
+    assert state["state"]["weight"]["exp_avg"].shape == (8, 4)
+    set_optimizer_state_dict(layer, fresh, state)
+    assert_same(fresh.state[layer.weight], saved.state[layer.weight])
+
+
+def every_case(rank, device, folder):
+    for index, build in enumerate(NEW):
+        tensor_parallel_state_is_saved_whole(rank, device, build, folder / str(index))
         stages_clip_and_skip_together(rank, device, build)
         shards_follow_the_whole(rank, device, build)
 
 
-def test_stages_and_shards(device):
-    run_on_ranks(2, every_case, device, backend="nccl" if device == "cuda" else "gloo")
+def test_stages_and_shards(device, tmp_path):
+    run_on_ranks(2, every_case, device, tmp_path, backend="nccl" if device == "cuda" else "gloo")
