@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import conditions, experts, gemm, heads, norm, stacks, step, timing, update, whole_step
+from . import conditions, experts, gemm, heads, host, norm, stacks, step, timing, update, whole_step
 from .plot import plot, plot_whole_step
 from .table import Table
 
@@ -23,6 +23,7 @@ SUITES = {
     "update": update.run,
     "step": step.run,
     "whole_step": whole_step.run,
+    "host": host.run,
     "stacks": stacks.run,
     "dispatch": gemm.run_dispatch,
 }
