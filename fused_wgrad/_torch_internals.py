@@ -12,10 +12,12 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Question = TypeVar("Question", bound=Callable[..., bool])
 
 missing: list[str] = []
 
@@ -71,6 +73,7 @@ in_function_mode = _find("_C._is_torch_function_mode_enabled")
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _find("autograd.forward_ad._current_level")
+_find("compiler._is_exporting_flag")
 
 
 def in_forward_mode() -> bool:
@@ -83,6 +86,11 @@ _has_forward_gradients = _find("_C._is_fwd_grad_enabled")
 def in_function_forward() -> bool:
     """Whether an autograd Function's forward is running. `no_grad` leaves forward mode on."""
     return not _has_forward_gradients() and not torch.is_inference_mode_enabled()
+
+
+def in_export() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
 
 
 def packs_saved_tensors() -> bool:
@@ -205,6 +213,12 @@ def keep_in_graph(operator: Any) -> None:
     """Makes the compiler neither drop, merge nor reorder an operator that returns nothing."""
     if not missing:
         operator.register_effect(_ordered_effect)
+
+
+def asked_once_by_dynamo(question: Question) -> Question:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    vars(question)["_dynamo_marked_constant"] = True
+    return question
 
 
 def hide_from_dynamo(hook: Callable[..., Any]) -> None:

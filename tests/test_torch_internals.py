@@ -209,6 +209,37 @@ def test_the_compiler_keeps_an_effect_and_skips_what_is_hidden():
     assert calls == ["effect", False, False]
 
 
+def test_exporting_is_told_from_compiling():
+    class Asking(nn.Module):
+        def forward(self, x):
+            return x + internals.in_export()
+
+    zero = torch.zeros(1)
+    assert torch.compile(Asking(), backend="eager", fullgraph=True)(zero) == 0
+    assert torch.export.export(Asking(), (zero,), strict=True).module()(zero) == 1
+
+
+def test_dynamo_asks_a_constant_question_of_the_real_tensor():
+    is_wide = internals.asked_once_by_dynamo(lambda tensor: tensor.grad_dtype is torch.float32)
+    leaf = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+    leaf.grad_dtype = torch.float32
+    assert torch.compile(lambda x: x + is_wide(x), backend="eager", fullgraph=True)(leaf) == 2
+
+
+def test_a_hook_put_on_the_running_node_changes_what_it_returns():
+    class Hooking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            internals.running_node().register_hook(lambda returned, _: (returned[0] + 1,))
+            return gradient
+
+    leaf = torch.ones((), requires_grad=True)
+    Hooking.apply(leaf).backward()
+    assert leaf.grad == 2
+
+
 WITHOUT_NAMES = """
 import warnings
 import torch

@@ -1,4 +1,4 @@
-"""The README's two loops train."""
+"""Whole training loops follow stock's."""
 
 import copy
 
@@ -8,7 +8,7 @@ from torch import nn
 
 import fused_wgrad as fw
 
-from helpers import BF16, FP32, exact_norm, randn
+from helpers import BF16, FP32, exact_norm, randn, relative_error
 
 
 def network(device):
@@ -27,13 +27,28 @@ def loss_of(model, batch):
     return (model(input.to(model[0].weight.dtype)).float() - target).square().mean()
 
 
-def train_stock_loop(model, batches, clip):
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
-    for _ in range(60):
-        for batch in batches:
-            with torch.autocast(batch[0].device.type, BF16):
+def gradient_of(parameter):
+    return getattr(parameter, "main_grad", parameter.grad)
+
+
+def assert_has_gradients_of_all(model, batches):
+    """Against fp64 at the same weights. Adam and clipping would hide a lost one from the loss."""
+    exact = network(batches[0][0].device).double()
+    exact.load_state_dict(model.state_dict())
+    sum(loss_of(exact, batch) for batch in batches).backward()
+    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+        assert relative_error(gradient_of(ours), theirs.grad) < 0.03
+
+
+def train(model, optimizer, batches, clip, backward_for=slice(None)):
+    losses = []
+    for step in range(60):
+        for batch in batches[backward_for]:
+            with torch.autocast(batch[0].device.type, BF16, enabled=model[0].weight.dtype is FP32):
                 loss = loss_of(model, batch)
             loss.backward()
+        if step < 4:
+            assert_has_gradients_of_all(model, batches)
         clip(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -41,30 +56,55 @@ def train_stock_loop(model, batches, clip):
     return losses
 
 
-def test_fp32_weights_need_only_convert(device):
-    stock, batches = network(device), microbatches(device)
-    losses = train_stock_loop(fw.convert(copy.deepcopy(stock)), batches, fw.clip_grad_norm_)
-    expected = train_stock_loop(stock, batches, nn.utils.clip_grad_norm_)
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 1e-2)
+
+
+RECIPES = {  # the weights' dtype, the optimizer, and how near the losses stay to stock's
+    "autocast": (FP32, adamw, 100),
+    "AdamW": (BF16, lambda model: fw.AdamW(model.parameters(), 1e-2), 50),
+    "main_grad": (BF16, lambda model: fw.MixedPrecisionOptimizer(adamw(model)), 50),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_training_follows_stock(device, recipe):
+    (dtype, optimizer_for, share), batches = RECIPES[recipe], microbatches(device)
+    stock = network(device)
+    model = fw.convert(copy.deepcopy(stock).to(dtype))
+    losses = train(model, optimizer_for(model), batches, fw.clip_grad_norm_)
+    expected = train(stock, adamw(stock), batches, nn.utils.clip_grad_norm_)
     assert losses[-1] < losses[0] / 10
-    assert losses == pytest.approx(expected, abs=expected[0] / 100)
+    assert losses == pytest.approx(expected, abs=expected[0] / share)
 
 
-def test_16_bit_weights_train_through_master_weights(device):
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("kept", [slice(1, None), slice(None, None, 2), slice(2)], ids=str)
+def test_that_test_notices_a_dropped_micro_batch(recipe, kept):
+    dtype, optimizer_for, _ = RECIPES[recipe]
+    model = fw.convert(network("cpu").to(dtype))
+    with pytest.raises(AssertionError):
+        train(model, optimizer_for(model), microbatches("cpu"), fw.clip_grad_norm_, kept)
+
+
+def test_16_bit_weights_train_with_a_tracked_norm(device):
     stock, batches = network(device), microbatches(device)
     model = fw.convert(copy.deepcopy(stock).bfloat16())
-    optimizer = fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters(), 1e-2))
+    optimizer = fw.MixedPrecisionOptimizer(adamw(model))
     losses = []
-    for _ in range(60):
+    for step in range(60):
         for batch in batches[:-1]:
             loss_of(model, batch).backward()
         with fw.track_norm(model.parameters()) as norm:
             loss = loss_of(model, batches[-1])
             loss.backward()
+        if step < 4:
+            assert_has_gradients_of_all(model, batches)
         norm.clip_(1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    expected = train_stock_loop(stock, batches, nn.utils.clip_grad_norm_)
+    expected = train(stock, adamw(stock), batches, nn.utils.clip_grad_norm_)
     assert losses[-1] < losses[0] / 10
     assert losses == pytest.approx(expected, abs=expected[0] / 50)
 

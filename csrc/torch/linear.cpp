@@ -1,8 +1,9 @@
 // The fused layer's autograd Function for GPU tensors. In a small layer, Python's takes longer than
-// the GEMMs do. This one accumulates by itself only where the destination is plain, and leaves
-// every other case to Python (_native.py).
+// the GEMMs do. This one adds a gradient by itself only where `routine`, in _grads/_destination.py,
+// hands it the buffer. Every other case goes to a `Destination`.
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/autocast_mode.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -46,47 +47,46 @@ py::object from_python(const char* name) {
   return module.attr(name);
 }
 
-struct Destination {
+// Whether all that autograd would do with the parameter's gradient is to add it, on this stream.
+// Python cannot see these.
+bool only_adds(Node& accumulator, const Tensor& parameter) {
+  return parameter.is_cuda() && parameter.is_leaf() && parameter.requires_grad() &&
+         accumulator.pre_hooks().empty() && accumulator.tensor_pre_hooks().empty() &&
+         accumulator.stream() == at::accelerator::getCurrentStream(parameter.get_device());
+}
+
+struct Target {
   Tensor buffer;
   bool is_new_grad;
 };
 
-// Where the parameter's gradient goes, if nothing but that buffer waits for it.
-std::optional<Destination> plain_destination(const Tensor& parameter, const MaybeTensor& main_grad,
-                                             Node& accumulator) {
-  if (!parameter.is_cuda() || !parameter.is_leaf() || !parameter.requires_grad() ||
-      !accumulator.pre_hooks().empty() || !accumulator.tensor_pre_hooks().empty() ||
-      accumulator.stream() != at::accelerator::getCurrentStream(parameter.get_device())) {
-    return std::nullopt;
+// Asks `routine`, which answers with a buffer, the dtype of a new `.grad`, or None. Hold the GIL.
+std::optional<Target> routine_target(const Tensor& parameter) {
+  const py::object answer = from_python("routine")(parameter);
+  if (answer.is_none()) return std::nullopt;
+  if (THPDtype_Check(answer.ptr())) {
+    return Target{at::empty_like(parameter, answer.cast<at::ScalarType>()), true};
   }
-  const Tensor& buffer = main_grad ? *main_grad : parameter.grad();
-  if (!buffer.defined()) {
-    const auto dtype = parameter.grad_dtype().value_or(parameter.scalar_type());
-    return Destination{at::empty_like(parameter, dtype), true};
-  }
-  const bool fits = !buffer.requires_grad() && is_ordinary(buffer) &&
-                    buffer.device() == parameter.device() && buffer.sizes() == parameter.sizes();
-  return fits ? std::optional(Destination{buffer, false}) : std::nullopt;
-}
-
-std::optional<Pair> routine_main_grads(const Layer& layer) {
-  const bool wants_every_gradient = torch::autograd::get_current_graph_task_exec_info()->empty();
-  // Otherwise each caller runs its own nodes, and they need Python's lock.
-  const bool on_device_thread = c10::AutogradState::get_tls_state().get_multithreading_enabled();
-  if (at::GradMode::is_enabled() || !wants_every_gradient || !on_device_thread) return std::nullopt;
-  const py::gil_scoped_acquire locked;
-  return from_python("routine_main_grads")(layer.weight, layer.bias).cast<std::optional<Pair>>();
+  const Tensor& buffer = THPVariable_Unpack(answer.ptr());
+  const bool fits = is_ordinary(buffer) && buffer.device() == parameter.device() &&
+                    buffer.sizes() == parameter.sizes();
+  return fits ? std::optional(Target{buffer, false}) : std::nullopt;
 }
 
 // Returns false, with nothing written, for any but the routine case.
 bool accumulate_if_routine(const Layer& layer, const Node& node) {
-  const std::optional<Pair> main_grads = routine_main_grads(layer);
-  if (!main_grads) return false;
-  const auto weight =
-      plain_destination(layer.weight, main_grads->first, *node.next_edge(kWeight).function);
-  const auto bias = layer.bias ? plain_destination(*layer.bias, main_grads->second,
-                                                   *node.next_edge(kBias).function)
-                               : std::nullopt;
+  const bool is_plain_backward =
+      !at::GradMode::is_enabled() && torch::autograd::get_current_graph_task_exec_info()->empty();
+  if (!is_plain_backward || !only_adds(*node.next_edge(kWeight).function, layer.weight) ||
+      (layer.bias && !only_adds(*node.next_edge(kBias).function, *layer.bias))) {
+    return false;
+  }
+  std::optional<Target> weight, bias;
+  {
+    const py::gil_scoped_acquire locked;
+    weight = routine_target(layer.weight);
+    if (weight && layer.bias) bias = routine_target(*layer.bias);
+  }
   if (!weight || (layer.bias && !bias)) return false;
 
   // The GEMM sums its left operand.
@@ -116,35 +116,44 @@ Pair decided_in_python(const Layer& layer) {
 
 // Compiled autograd runs backward without the graph, so nothing can be written in place.
 Pair ordinary_gradients(const Layer& layer) {
-  Tensor product = at::empty_like(layer.weight);
-  if (at::GradMode::is_enabled() ||  // double backward needs the product's graph
-      layer.multiply(product, std::nullopt, true) == Outcome::kUnsupported) {
-    const py::gil_scoped_acquire locked;
-    product = from_python("product_like")(layer.right(), layer.left(), layer.weight).cast<Tensor>();
-  }
-  return {product, layer.bias ? MaybeTensor(layer.bias_gradient()) : std::nullopt};
+  const py::gil_scoped_acquire locked;
+  return {from_python("wide_product")(layer.right(), layer.left()).cast<Tensor>(),
+          layer.bias ? MaybeTensor(layer.bias_gradient()) : std::nullopt};
 }
 
-// The weight as the forward GEMM reads it. A bare tensor would get an edge in the graph.
+// The weight as the forward GEMM reads it, (out, in). A bare tensor would get an edge in the graph.
 struct Operand {
   Tensor tensor;
-  bool transposed;
+  bool transposed;  // the weight itself is (in, out)
+  bool defers_product;
 };
+
+Tensor product(const Tensor& input, const Operand& operand, const MaybeTensor& bias) {
+  // Keeps the result from counting as a view, which could not be changed in place.
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  return at::linear(input, operand.tensor, bias ? MaybeTensor(bias->detach()) : std::nullopt);
+}
+
+// It has the product's shape and dtype, and one element of memory.
+Tensor stand_in_for_product(const Tensor& input, const Operand& operand) {
+  at::DimVector sizes(input.sizes());
+  sizes.back() = operand.tensor.size(0);
+  return at::empty_strided(sizes, at::DimVector(sizes.size(), 0), operand.tensor.options());
+}
 
 }  // namespace
 
 struct FusedLinear : torch::autograd::Function<FusedLinear> {
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
                         const MaybeTensor& bias, const Operand& operand) {
+    // The same two as the Function in Python saves: a checkpoint may be recomputed by the other.
     context->save_for_backward({input, input.requires_grad() ? operand.tensor : Tensor()});
     context->saved_data["weight"] = weight;
     context->saved_data["bias"] = bias && bias->requires_grad() ? bias : std::nullopt;
     context->saved_data["transposed"] = operand.transposed;
     context->set_materialize_grads(false);
-    // Keeps the result from counting as a view, which could not be changed in place.
-    const at::AutoDispatchBelowADInplaceOrView untracked;
-    return at::linear(input, operand.transposed ? operand.tensor.t() : operand.tensor,
-                      bias ? MaybeTensor(bias->detach()) : std::nullopt);
+    return operand.defers_product ? stand_in_for_product(input, operand)
+                                  : product(input, operand, bias);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
@@ -160,11 +169,11 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
                       context->saved_data["transposed"].toBool()};
 
     if (saved[1].defined() && context->needs_input_grad(kInput)) {
-      // Double backward must reach the weight.
-      const Tensor operand =
-          at::GradMode::is_enabled() ? layer.weight.to(saved[1].scalar_type()) : saved[1];
-      gradients[kInput] =
-          layer.grad_output.mm(layer.transposed ? operand.t() : operand).view(saved[0].sizes());
+      Tensor operand = saved[1];
+      if (at::GradMode::is_enabled()) {  // double backward must reach the weight
+        operand = (layer.transposed ? layer.weight.t() : layer.weight).to(operand.scalar_type());
+      }
+      gradients[kInput] = layer.grad_output.mm(operand).view(saved[0].sizes());
     }
 
     const auto running = torch::autograd::get_current_node();
@@ -187,15 +196,22 @@ namespace {
 
 // `cast_weight` is the weight's 16-bit cast, if the caller has kept one.
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-              const MaybeTensor& cast_weight, bool transposed) {
+              const MaybeTensor& cast_weight, bool transposed, bool packs_saved_tensors) {
   const py::gil_scoped_release unlocked;
   const c10::DeviceType device = weight.device().type();
   const auto cast = [&](const Tensor& tensor) {
     if (!at::autocast::is_autocast_enabled(device)) return tensor;
     return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
   };
-  const Operand operand{cast_weight ? *cast_weight : cast(weight).detach(), transposed};
-  return FusedLinear::apply(cast(input), weight, bias, operand);
+  const Tensor cast_input = cast(input),
+               matrix = cast_weight ? *cast_weight : cast(weight).detach();
+  // A Function's tensors are saved after its forward. Checkpointing stops recomputing at the last
+  // tensor saved, so multiplying after that spares a block's last GEMM, as in stock.
+  const Operand operand{transposed ? matrix.t() : matrix, transposed,
+                        packs_saved_tensors && input.dim() > 0};
+  const Tensor output = FusedLinear::apply(cast_input, weight, bias, operand);
+  if (operand.defers_product) output.set_data(product(cast_input, operand, bias));
+  return output;
 }
 
 // The stream on which autograd runs the parameter's accumulator.

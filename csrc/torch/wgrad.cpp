@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <string_view>
 #include <vector>
 
 namespace fused_wgrad {
@@ -96,7 +97,8 @@ bool is_ordinary(const Tensor& tensor) {
 Outcome wgrad_if_usual(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
                        const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
                        Backend backend, int sm_margin) {
-  if (std::getenv("FUSED_WGRAD_BACKEND") != nullptr) return Outcome::kUnsupported;
+  const char* chosen = std::getenv("FUSED_WGRAD_BACKEND");  // Python acts on any but the default
+  if (chosen && *chosen && std::string_view(chosen) != "auto") return Outcome::kUnsupported;
   constexpr size_t kOutputs = 3;
   const std::array all{&main_grad, bias_grad ? &*bias_grad : nullptr, sq_norm ? &*sq_norm : nullptr,
                        &input, &grad_output};

@@ -1,6 +1,7 @@
 """Switches a model's modules to the fused backward."""
 
+from ._report import report
 from ._switch import _new_fused as _new_fused  # pickles name it here
 from ._switch import convert, unconvert
 
-__all__ = ["convert", "unconvert"]
+__all__ = ["convert", "report", "unconvert"]

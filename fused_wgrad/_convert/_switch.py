@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .._grads import _wide
+from .._layers import _casts
 from ._kind import Kind, LayerKind, Options
 from ._table import KINDS
 
@@ -56,6 +57,8 @@ def convert(
             if obstacle is None and not any(p.requires_grad for p in found.parameters()):
                 outcome += " (frozen, so it has no gradient to fuse)"
             print(f"{name or type(found).__name__}: {outcome}")
+    if reuse_casts:
+        _casts.watch_steps()
     if grad_dtype is not None:
         _wide.keep_wide(module)
     return module
@@ -66,6 +69,7 @@ def unconvert(module: ModuleT) -> ModuleT:
     for _, found, _, kind in known_modules(module):
         if kind.is_switched(found):
             kind.restore(found)
+    _casts.forget()
     _wide.release(module)
     return module
 

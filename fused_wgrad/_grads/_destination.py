@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._build import _extension
-from .._kernels import _checks, _reference, _wgrad
+from .._kernels import _checks, _norm, _reference, _wgrad
 from . import _ddp, _gradients, _ledger, _megatron, _routes, _streams, _threads
 from ._ledger import Ledger
 
@@ -21,6 +21,9 @@ Kernel = Callable[[Tensor, bool, Tensor | None], bool | None]
 Formula = Callable[[torch.dtype], Tensor]
 
 _UNWANTED = "this backward pass does not need it"
+_ASKED_FOR = "torch.autograd.grad asked for it"
+_CREATES_GRAPH = "the backward pass had create_graph=True"
+_NOT_FOR_MAIN_GRAD = (_ASKED_FOR, _CREATES_GRAPH)
 
 
 class Destination:
@@ -79,6 +82,9 @@ class Destination:
             self._overwrite = False
         slot = self._ledger.slot(self._parameter) if self._ledger and not partial else None
         has_sum = kernel(self._buffer, self._overwrite, slot)
+        if slot is not None and not has_sum and slot.is_cpu:  # the books are kept there too
+            slot.copy_(_norm.sum_of_squares(self._buffer, "reference"))
+            has_sum = True
         self._overwrite, self._written = False, True
         self._has_sum = slot is not None and bool(has_sum)
 
@@ -89,7 +95,8 @@ class Destination:
         if self._buffer is None:
             self.result = gradient if self.result is None else self.result + gradient
         else:
-            _checks.check_gradient("main_grad", self._buffer, tuple(gradient.shape), self._operand)
+            name = "bias_grad" if gradient.dim() == 1 else "main_grad"
+            _checks.check_gradient(name, self._buffer, tuple(gradient.shape), self._operand)
             (self._buffer.copy_ if self._overwrite else self._buffer.add_)(gradient)
         self._overwrite, self._written, self._has_sum = False, True, False
 
@@ -151,7 +158,6 @@ class Destination:
 
     def _open_in_place(self) -> str | None:
         parameter = self._parameter
-        ledger = _ledger.before_write(parameter)
         buffer = self._main_grad = _megatron.main_grad_of(parameter)
         if buffer is not None:
             if not _takes(buffer.dtype, self._operand):
@@ -159,7 +165,7 @@ class Destination:
             self._overwrite = _megatron.overwrites(parameter)
             if not _megatron.manages(parameter):
                 self._watch = _gradients.watch(parameter)
-                self._overwrite = self._overwrite or self._watch.stale
+                self._overwrite = self._overwrite or _gradients.is_stale(buffer)
         elif _threads.may_race_with_autograd(parameter):
             return "backward ran on a thread other than the main one"
         else:
@@ -175,10 +181,11 @@ class Destination:
                 buffer, self._overwrite = torch.empty_like(parameter, dtype=dtype), True
         if parameter.is_cuda:
             _streams.before_write(parameter, self._accumulator)
+        self._ledger = _ledger.before_write(parameter, buffer)
         if self._in_parts and buffer.element_size() < 4:
-            self._narrow, ledger = (buffer, self._overwrite), None
+            self._narrow = buffer, self._overwrite
             buffer, self._overwrite = torch.empty_like(buffer, dtype=torch.float32), True
-        self._buffer, self._ledger = buffer, ledger
+        self._buffer = buffer
         return None
 
     def __exit__(self, *_: object) -> None:
@@ -190,6 +197,8 @@ class Destination:
                 _threads.lock.release()
         elif self._written and self._buffer is not None:
             self.result = self._buffer
+        if self.obstacle in _NOT_FOR_MAIN_GRAD and self.result is not None:
+            self.result = self.result.to(gradient_dtype(self._parameter, or_main_grad=False))
         if self._written and _routes.listeners:
             _routes.note(self._parameter, self.obstacle)
         self._buffer = None  # autograd copies a gradient that anybody else holds
@@ -210,8 +219,30 @@ class Destination:
             raise RuntimeError(
                 f"the gradient of a parameter of shape {tuple(parameter.shape)} has nan values"
             )
+        _ledger.after_write(buffer)
         if self._ledger is not None and self._has_sum:
             self._ledger.record(parameter, buffer)
+
+
+def parameter_gradients(
+    input: Tensor,
+    grad_output: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    weight_accumulator: Node,
+    bias_accumulator: Node = None,
+    sm_margin: int = 0,
+    transposed: bool = False,
+) -> tuple[Tensor | None, Tensor | None]:
+    """A linear layer's weight and bias. Returns what backward is to return for the two."""
+    with (
+        Destination(weight, weight_accumulator, grad_output) as to_weight,
+        Destination(bias, bias_accumulator, grad_output) as to_bias,
+    ):
+        to_weight.add_product(
+            input, grad_output, to_bias, transposed=transposed, sm_margin=sm_margin
+        )
+    return to_weight.result, to_bias.result
 
 
 def _obstacle(parameter: Tensor, accumulator: Node, operand: Tensor) -> str | None:
@@ -226,13 +257,13 @@ def _obstacle(parameter: Tensor, accumulator: Node, operand: Tensor) -> str | No
         if not internals.will_engine_execute(accumulator):
             return _UNWANTED
     except RuntimeError:
-        return "torch.autograd.grad asked for it"
+        return _ASKED_FOR
     if not parameter.requires_grad:  # frozen since the forward pass
         return _UNWANTED
     if _megatron.has_main_grad(parameter):
         _ddp.refuse_main_grad(parameter)
     if torch.is_grad_enabled():
-        return "the backward pass had create_graph=True"
+        return _CREATES_GRAPH
     if internals.tensor_hooks(parameter):
         return "it has a tensor hook"
     if not is_plain(operand):
@@ -262,13 +293,13 @@ def routine(parameter: Tensor) -> Tensor | torch.dtype | None:
     return main_grad if is_noted and is_plain(main_grad) and not _ddp.reduces(parameter) else None
 
 
-def gradient_dtype(parameter: Tensor) -> torch.dtype:
+def gradient_dtype(parameter: Tensor, or_main_grad: bool = True) -> torch.dtype:
     """The dtype in which autograd is to have this tensor's gradient."""
     if not parameter.is_leaf:
         return parameter.dtype
     if (dtype := parameter.grad_dtype) is not None:
         return dtype
-    main_grad = _gradients.main_grad_of(parameter)
+    main_grad = _gradients.main_grad_of(parameter) if or_main_grad else None
     return parameter.dtype if main_grad is None else main_grad.dtype
 
 

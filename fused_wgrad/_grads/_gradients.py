@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._build import _extension
 from .._kernels import _checks
 from .._torch_internals import post_accumulate_hooks
-from . import _ddp, _ledger, _writes
+from . import _ddp, _ledger, _threads, _wide, _writes
 
 # Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
 _ALIGNMENT = 64
@@ -36,7 +36,6 @@ class Watch:
     def __init__(self) -> None:
         self.folds = False
         self.written = False  # by autograd, since it was last cleared
-        self.stale = False  # cleared lazily: it counts as zero, whatever it holds
         self.replayed = False  # a CUDA graph writes to it, unseen
         self.averager: Averager | None = None
         self._left_in_grad: weakref.ref[Tensor] | None = None
@@ -53,13 +52,14 @@ class Watch:
 
     def note_write(self, main_grad: Tensor) -> None:
         if _writes.is_captured(main_grad):
-            if self.stale:
+            if is_stale(main_grad):
                 raise RuntimeError(
                     "a backward pass cannot be captured after zero_grad(lazy=True), since every "
                     "replay would overwrite main_grad. Call zero_grad() before capturing."
                 )
             self.replayed = True
-        self.written, self.stale = True, False
+        self.written = True
+        _set_stale(main_grad, False)
         if self.averager is not None:
             self.averager.is_current = False
 
@@ -67,7 +67,7 @@ class Watch:
         """Whether `note_write` would change nothing."""
         return (
             self.written
-            and not self.stale
+            and not is_stale(main_grad)
             and (self.averager is None or not self.averager.is_current)
             and (self.replayed or not _writes.is_captured(main_grad))
         )
@@ -87,6 +87,16 @@ def main_grad_of(parameter: Tensor) -> Tensor | None:
 def _is_attached(main_grad: Tensor | None) -> bool:
     """Whether `attach_main_grads` made it. This mark survives pickling, and the hook does not."""
     return hasattr(main_grad, "_fused_wgrad_attached")
+
+
+def is_stale(main_grad: Tensor | None) -> bool:
+    """Whether it was cleared lazily: it counts as zero, whatever it holds. This is pickled too."""
+    return getattr(main_grad, "_fused_wgrad_stale", False)
+
+
+def _set_stale(main_grad: Tensor, stale: bool) -> None:
+    if stale is not is_stale(main_grad):
+        main_grad._fused_wgrad_stale = stale  # type: ignore[attr-defined]
 
 
 def find_watch(parameter: Tensor) -> Watch | None:
@@ -164,10 +174,10 @@ def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -
             continue
         _ledger.before_write(parameter)
         found.written = found.written and not set_to_none
-        found.stale = lazy and not found.replayed and not _writes.is_captured(main_grad)
+        _set_stale(main_grad, lazy and not found.replayed and not _writes.is_captured(main_grad))
         if found.averager is not None:
             found.averager.is_current = False
-        if not found.stale:
+        if not is_stale(main_grad):
             to_zero.append(main_grad)
     if to_zero:
         torch._foreach_zero_(to_zero)
@@ -203,20 +213,22 @@ def fold(parameter: Tensor) -> None:
             f"a parameter of shape {tuple(parameter.shape)} is on {grad.device}, but its main_grad "
             f"is on {main_grad.device}. Move the model first, and attach main_grads after."
         )
-    _ledger.before_write(parameter)
-    found = find_watch(parameter)
-    stale = found is not None and found.stale
-    if found is not None:
-        found.note_write(main_grad)
-    if _grad_is_main_grad(parameter):
-        return
-    with torch.no_grad():
+    with _threads.lock, torch.no_grad():
+        _ledger.before_write(parameter, main_grad)
+        found = find_watch(parameter)
+        stale = is_stale(main_grad)
+        if found is not None:
+            found.note_write(main_grad)
+        _set_stale(main_grad, False)
+        if _grad_is_main_grad(parameter):
+            return
         if not stale:
             main_grad.add_(grad)
         elif grad.is_sparse:
             main_grad.zero_().add_(grad)
         else:
             main_grad.copy_(grad)
+        _ledger.after_write(main_grad)
     parameter.grad = None
 
 
@@ -225,11 +237,12 @@ def settle(parameter: Tensor) -> Watch | None:
     _ddp.refuse_main_grad(parameter)
     if parameter.grad is not None:
         fold(parameter)
-    found = find_watch(parameter)
-    if found is not None and found.stale:
-        parameter.main_grad.zero_()  # type: ignore[attr-defined]
-        found.stale = False
-    return found
+    main_grad = parameter.main_grad  # type: ignore[attr-defined]
+    if is_stale(main_grad):
+        _ledger.before_write(parameter, main_grad)
+        _ledger.after_write(main_grad.zero_())
+        _set_stale(main_grad, False)
+    return find_watch(parameter)
 
 
 def whole_gradient(parameter: Tensor) -> Tensor | None:
@@ -277,13 +290,14 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
         view = flat.as_strided(parameter.shape, strides, start)
         start += size
         found = watch(parameter)
-        old = None if found.stale else main_grad_of(parameter)
+        old = None if is_stale(main_grad_of(parameter)) else main_grad_of(parameter)
         for existing in (old, None if _grad_is_main_grad(parameter) else parameter.grad):
             if existing is not None:
                 view.add_(existing.detach().to(view.device))
         found.written = found.written or parameter.grad is not None
-        found.folds, found.stale = True, False
+        found.folds = True
         parameter.grad = None
+        _wide.allow_any_dtype(parameter)
         vars(view)["_fused_wgrad_attached"] = True
         parameter.main_grad = view  # type: ignore[attr-defined]
     return flat

@@ -121,7 +121,11 @@ def _zeros_for(parameter: Tensor) -> Tensor | None:
 
 
 def is_placeholder(gradient: Tensor, parameter: Tensor) -> bool:
-    return not gradient.is_sparse and any(
-        zeros.data_ptr() == gradient.data_ptr() and version_of(zeros) == 0
-        for zeros, _ in _pool_for(parameter)
+    return (
+        manages(parameter)
+        and not gradient.is_sparse
+        and any(
+            zeros.data_ptr() == gradient.data_ptr() and version_of(zeros) == 0
+            for zeros, _ in _pool_for(parameter)
+        )
     )

@@ -3,13 +3,24 @@
 Backward runs on other threads, so listeners are kept for the process and not for the thread.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
-# Each is told of every contribution: the parameter, and why it was not added in place, or None.
-listeners: list[Callable[[Tensor, str | None], None]] = []
-remarks: list[dict[str, None]] = []
+# Told of every contribution: the parameter, and why it was not added in place, or None.
+Listener = Callable[[Tensor, str | None], None]
+
+listeners: dict[Listener, dict[str, None]] = {}  # each with the remarks made to it, in order
+
+
+@contextmanager
+def listening(listener: Listener, remarks: dict[str, None]) -> Iterator[None]:
+    listeners[listener] = remarks
+    try:
+        yield
+    finally:
+        del listeners[listener]
 
 
 def note(parameter: Tensor, obstacle: str | None) -> None:
@@ -19,5 +30,5 @@ def note(parameter: Tensor, obstacle: str | None) -> None:
 
 def remark(text: str) -> None:
     """A line for each open report to print, once, under its table."""
-    for lines in tuple(remarks):
-        lines[text] = None
+    for remarks in tuple(listeners.values()):
+        remarks[text] = None

@@ -65,8 +65,8 @@ def track_norm(
     Args:
         inv_scale, found_inf: as in `l2_norm`.
         shard_group: `total` is summed over its ranks. `per_parameter` stays this rank's.
-        reread: read every gradient at the end. Needed if your own code changes gradients inside the
-            block (an all-reduce, an unscale), since that cannot be detected.
+        reread: read every gradient at the end. Needed only if code inside the block changes part
+            of a gradient and hides that from torch, by writing through `.data`, say.
     """
     given = _checks.as_list(parameters)
     _checks.check_floating("parameters", [p for p in given if getattr(p, "requires_grad", True)])
@@ -78,7 +78,7 @@ def track_norm(
 
     ledger = None
     # An epilogue squares the values as they are, which under a loss scale might overflow.
-    if device is not None and device.type == "cuda" and not reread and inv_scale is None:
+    if device is not None and device.type in ("cuda", "cpu") and not reread and inv_scale is None:
         split = _sharding.tensor_parallel_groups()
         trusted = [
             p
@@ -125,14 +125,18 @@ def _gradients_or_their_norms(
     parameters: list[Tensor], ledger: _ledger.Ledger | None
 ) -> list[Tensor]:
     """For each parameter, a tensor whose norm is its gradient's: one element, if that is known."""
-    known: tuple[Tensor, ...] = ()
-    stand_ins = []
-    for parameter in parameters:
-        gradient = _gradients.whole_gradient(parameter)
-        if gradient is None:
-            gradient = torch.empty(0, dtype=torch.float32, device=parameter.device)
-        elif ledger and (index := ledger.index_of_sum(parameter, gradient)) is not None:
-            known = known or ledger.sums.sqrt().unbind()
-            gradient = known[index]
-        stand_ins.append(gradient)
-    return stand_ins
+    found = list(map(_gradients.whole_gradient, parameters))
+    summed = [
+        parameter
+        for parameter, gradient in zip(parameters, found, strict=True)
+        if ledger and gradient is not None and ledger.index_of_sum(parameter, gradient) is not None
+    ]
+    known = (
+        dict(zip(map(id, summed), ledger.norms(summed), strict=True)) if ledger and summed else {}
+    )
+    return [
+        torch.empty(0, dtype=torch.float32, device=parameter.device)
+        if gradient is None
+        else known.get(id(parameter), gradient)
+        for parameter, gradient in zip(parameters, found, strict=True)
+    ]

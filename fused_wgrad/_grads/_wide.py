@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import _torch_internals as internals
 
 _NARROW = (torch.bfloat16, torch.float16)
+_MARK = "_fused_wgrad_wide"  # Dynamo can guard on an attribute, and cannot even read `grad_dtype`
 
 
 def widen(parameters: Iterable[Tensor]) -> None:
@@ -22,6 +23,23 @@ def widen(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if parameter.dtype in _NARROW and parameter.is_leaf:
             _set_grad_dtype(parameter, torch.float32)
+
+
+def allow_any_dtype(parameter: Tensor) -> None:
+    """So that autograd does not round an fp32 gradient on its way to a `main_grad`."""
+    if parameter.grad_dtype in _NARROW:
+        parameter.grad_dtype = None
+        vars(parameter)[_MARK] = True
+
+
+def may_be_wide(parameter: Tensor) -> bool:
+    """Whether a 16-bit parameter takes fp32 gradients. For code that `torch.compile` traces."""
+    return hasattr(parameter, _MARK) or _is_wide(parameter)
+
+
+@internals.asked_once_by_dynamo
+def _is_wide(parameter: Tensor) -> bool:
+    return parameter.grad_dtype is not parameter.dtype
 
 
 def keep_wide(root: nn.Module) -> None:
@@ -96,6 +114,10 @@ def _after_load(module: nn.Module, _: object) -> None:
 
 
 def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
+    if dtype is parameter.dtype:
+        vars(parameter).pop(_MARK, None)
+    else:
+        vars(parameter)[_MARK] = True
     grad = parameter.grad
     if parameter.grad_dtype is not dtype or (grad is not None and grad.dtype is not dtype):
         parameter.grad = None

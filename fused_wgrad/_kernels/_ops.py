@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from .._grads import _ledger
 from . import _checks, _grouped, _norm, _wgrad
 
 
@@ -22,7 +21,6 @@ def _wgrad_accumulate(
     backend: str,
     sm_margin: int,
 ) -> None:
-    _ledger.void_all()  # which parameter this is for is not known here
     _wgrad.wgrad_accumulate(
         input,
         grad_output,
@@ -62,7 +60,6 @@ def _grouped_wgrad_accumulate(
     backend: str,
     sm_margin: int,
 ) -> None:
-    _ledger.void_all()
     _grouped.grouped_wgrad_accumulate(
         input,
         grad_output,

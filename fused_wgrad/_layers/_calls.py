@@ -36,6 +36,9 @@ def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
         torch.compiler.is_dynamo_compiling()
         and torch.is_grad_enabled()
         and internals.allow_fusing()
+        and not internals.in_export()
+        and not internals.in_functorch()
+        and not internals.in_forward_mode()
         and not input.is_nested
         and type(weight) is nn.Parameter
         and (bias is None or type(bias) is nn.Parameter)

@@ -1,24 +1,35 @@
-"""The part of a compiled backward that `fuse_compiled` leaves to run time.
+"""The part of a compiled backward that is left to run time.
 
 The graph holds no gradient: the views of one flat buffer would look to the compiler like aliases
 that share a version, and a `.grad` may not exist yet. The parameters are found through the running
 autograd node instead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
+from torch.library import CustomOpDef, custom_op
 
 from .._build import _extension
 from .._grads import _megatron
 from .._grads._destination import Destination, Node
-from .._torch_internals import keep_in_graph, running_node, storage_id
+from .._torch_internals import keep_in_graph, running_node, running_pass, storage_id
 
 _NEEDS = "fuse_compiled=True needs a plain backward()"
+
+
+def backward_operator(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
+    """For one that adds to gradients: it is never dropped or merged, nor put in a CUDA graph."""
+
+    def define(body: Callable[..., Any]) -> CustomOpDef:
+        operator = custom_op(name, body, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+        keep_in_graph(operator)
+        return operator
+
+    return define
 
 
 @contextmanager
@@ -41,19 +52,22 @@ def destination(
         yield to
 
 
-@custom_op("fused_wgrad::linear_backward", mutates_args=())
-def linear_backward(
-    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-) -> None:
-    with destination(weight, grad_output) as to_weight, destination(bias, grad_output) as to_bias:
-        to_weight.add_product(input, grad_output, to_bias, transposed=transposed)
+def hand_to_autograd(accumulator: Node, gradient: Tensor) -> None:
+    """Adds to what the running backward returns for a parameter, past the graph's 16-bit output."""
+    node, this_pass = running_node(), running_pass()
+    index = [leaf for leaf, _ in node.next_functions].index(accumulator)
+
+    def add(returned: tuple[Tensor, ...], _: object) -> tuple[Tensor, ...]:
+        handle.remove()
+        if running_pass() != this_pass:  # that one raised
+            return returned
+        total = (returned[index] + gradient).to(returned[index].dtype)
+        return (*returned[:index], total, *returned[index + 1 :])
+
+    handle = node.register_hook(add)
 
 
-linear_backward.register_fake(lambda *_: None)
-keep_in_graph(linear_backward)
-
-
-def _accumulator_of(saved: Tensor) -> Node:
+def find_accumulator(saved: Tensor) -> Node:
     """By the storage, since checkpointing hands back another tensor than the Parameter."""
     node: Node = running_node()
     if node is not None and "fused_wgrad_leaves" not in node.metadata:
@@ -64,7 +78,11 @@ def _accumulator_of(saved: Tensor) -> Node:
             place = _place(leaf.variable)
             found[place] = leaf if found.get(place, leaf) is leaf else None
         node.metadata["fused_wgrad_leaves"] = found
-    accumulator = node and node.metadata["fused_wgrad_leaves"].get(_place(saved))
+    return node and node.metadata["fused_wgrad_leaves"].get(_place(saved))
+
+
+def _accumulator_of(saved: Tensor) -> Node:
+    accumulator = find_accumulator(saved)
     described = f"a parameter of shape {tuple(saved.shape)}"
     if accumulator is None:
         raise RuntimeError(

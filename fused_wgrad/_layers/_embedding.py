@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _torch_internals as internals
 from .._grads._destination import Destination
 from .._kernels import _reference, _rows
 from . import _compiled
@@ -85,7 +84,7 @@ class _CompiledEmbedding(torch.autograd.Function):
         return None, None, None
 
 
-@torch.library.custom_op("fused_wgrad::embedding_backward", mutates_args=())
+@_compiled.backward_operator("fused_wgrad::embedding_backward")
 def _embedding_backward(
     ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None
 ) -> None:
@@ -94,4 +93,3 @@ def _embedding_backward(
 
 
 _embedding_backward.register_fake(lambda *_: None)
-internals.keep_in_graph(_embedding_backward)

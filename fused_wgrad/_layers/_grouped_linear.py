@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch_internals as internals
 from .._build import _extension
 from .._grads._destination import Destination, is_plain
 from .._kernels import _checks, _grouped, _grouped_mm, _rows
@@ -304,7 +303,7 @@ def _products(input: Tensor, grad_output: Tensor, offs: Tensor, transposed: bool
 _products.register_fake(_empty_products)
 
 
-@torch.library.custom_op("fused_wgrad::grouped_linear_backward", mutates_args=())
+@_compiled.backward_operator("fused_wgrad::grouped_linear_backward")
 def _grouped_linear_backward(
     input: Tensor,
     grad_output: Tensor,
@@ -321,4 +320,3 @@ def _grouped_linear_backward(
 
 
 _grouped_linear_backward.register_fake(lambda *_: None)
-internals.keep_in_graph(_grouped_linear_backward)

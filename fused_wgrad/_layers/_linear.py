@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._build import _extension
-from .._grads._backward import parameter_gradients
-from .._grads._destination import is_plain
+from .._grads._destination import is_plain, parameter_gradients
 from .._kernels import _reference
-from . import _compiled
-from ._autocast import autocast_dtype, autocast_operands, kept_cast
+from . import _compiled_linear
+from ._autocast import autocast_operands, kept_cast
 from ._calls import is_compiled_call, is_eager_call
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
@@ -26,7 +25,12 @@ class Linear(nn.Linear):
     _reuse_casts = False
 
     def forward(self, input: Tensor) -> Tensor:
-        return affine(input, self.weight, self.bias, False, self._fuse_compiled, self._reuse_casts)
+        if torch.jit.is_scripting():
+            return F.linear(input, self.weight, self.bias)
+        else:  # TorchScript does not compile this branch
+            return affine(
+                input, self.weight, self.bias, False, self._fuse_compiled, self._reuse_casts
+            )
 
 
 class TransposedLinear(nn.Module):
@@ -38,7 +42,10 @@ class TransposedLinear(nn.Module):
     _reuse_casts = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return affine(x, self.weight, self.bias, True, self._fuse_compiled, self._reuse_casts)
+        if torch.jit.is_scripting():
+            return F.linear(x, self.weight.t(), self.bias)
+        else:
+            return affine(x, self.weight, self.bias, True, self._fuse_compiled, self._reuse_casts)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,18 +65,18 @@ def affine(
     reuse_casts: bool,
 ) -> Tensor:
     """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
-    if not weight.requires_grad:
+    if not isinstance(weight, Tensor):
+        pass  # torch.fx is tracing
+    elif not weight.requires_grad:
         if reuse_casts and is_eager_call(input, weight):
             cast = kept_cast(weight)
             weight = weight if cast is None else cast
     elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
         return _fused(input, weight, bias, transposed, reuse_casts)
-    elif fuse_compiled and is_compiled_call(input, weight, bias):
-        dtype = autocast_dtype(weight)
-        operand = weight.detach().t() if transposed else weight.detach()
-        if dtype is not None and weight.dtype is not torch.float64:
-            input, operand = input.to(dtype), operand.to(dtype)
-        return _CompiledLinear.apply(input, operand, weight, bias, transposed)
+    elif is_compiled_call(input, weight, bias) and (
+        fuse_compiled or _compiled_linear.would_round(weight)
+    ):
+        return _compiled_linear.linear(input, weight, bias, transposed, fuse_compiled)
     return F.linear(input, weight.t() if transposed else weight, bias)
 
 
@@ -82,12 +89,12 @@ def _fused(
     if (
         module is not None
         and weight.is_cuda
-        and not packs_saved_tensors
         # A mode must see the calls that stock makes.
         and not internals.in_function_mode()
         and not internals.dispatch_mode_count()
     ):
-        return module.linear(input, weight, bias, cast, transposed)  # _FusedLinear, in C++
+        # _FusedLinear, in C++
+        return module.linear(input, weight, bias, cast, transposed, packs_saved_tensors)
     input, operand = autocast_operands(input, weight, cast)
     if transposed:
         operand = operand.t()
@@ -174,28 +181,3 @@ class _FusedLinear(torch.autograd.Function):
 
 # Function.apply first looks for torch.func's wrappers, which can_fuse has ruled out.
 _apply_fused = super(torch.autograd.Function, _FusedLinear).apply  # type: ignore[misc]
-
-
-class _CompiledLinear(torch.autograd.Function):
-    """What `fuse_compiled` traces. Its backward leaves the parameters to an opaque operator."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        operand: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        transposed: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(input, operand, weight, bias)
-        ctx.transposed = transposed
-        # The copy, which the compiler drops, is not a view and so may be changed in place.
-        return F.linear(input, operand, bias).clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        input, operand, weight, bias = ctx.saved_tensors
-        trained_bias = bias if ctx.needs_input_grad[3] else None
-        _compiled.linear_backward(input, grad_output, weight, trained_bias, ctx.transposed)
-        return grad_output.matmul(operand), None, None, None, None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._grads._backward import parameter_gradients
+from .._grads._destination import parameter_gradients
 from .._kernels._reference import as_rows
 from . import _algorithms, _ordinary, _replicas, _single_gemm
 from ._algorithms import matmul

@@ -1,5 +1,6 @@
 """track_norm gives the norm of the gradients as they stand when its block ends."""
 
+import contextlib
 import copy
 import json
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import fused_wgrad as fw
-from fused_wgrad._grads import _gradients
+from fused_wgrad._grads import _gradients, _ledger
 from fused_wgrad._kernels import _norm
 
 from helpers import BF16, FP64, assert_norm, exact_norm, forced_tiling, no_host_sync
@@ -104,6 +105,64 @@ def test_reread_sees_the_users_own_writes(training):
         backward()
         _gradients.whole_gradient(model.plain.weight).data.mul_(3)
     check(norm, model)
+
+
+def unscale(gradients):
+    found_inf, half = gradients[0].new_zeros(1), gradients[0].new_full((1,), 0.5)
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, half)
+
+
+WRITES = {
+    "foreach zero": torch._foreach_zero_,
+    "foreach zero of data": lambda gradients: torch._foreach_zero_([g.data for g in gradients]),
+    "foreach add": lambda gradients: torch._foreach_add_(gradients, 1),
+    "unscale": unscale,
+    "data": lambda gradients: gradients[0].data.mul_(3),
+    "one element": lambda gradients: gradients[0][0, 1].fill_(100),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("then_backward", [False, True])
+def test_a_write_inside_the_block_is_seen(training, device, write, then_backward):
+    model, backward = training
+    tiling = forced_tiling() if device == "cuda" else contextlib.nullcontext()
+    with tiling, fw.track_norm(model.parameters()) as norm:
+        backward()
+        layers = model.plain, model.reused
+        WRITES[write]([_gradients.whole_gradient(layer.weight) for layer in layers])
+        if then_backward:
+            model.reused(model.embedding.weight[:3].detach()).sum().backward()
+    check(norm, model)
+
+
+def test_a_sparse_gradient_that_is_zeroed_unseen(device):
+    layer, input = fw.Linear(2048, 2048, bias=False, device=device), torch.zeros(64, 2048)
+    input[:, 1] = 1
+    with fw.track_norm(layer.parameters()) as norm:
+        with torch.autocast(device, BF16):
+            layer(input.to(device))[:, 0].sum().backward()
+        layer.weight.grad.data.zero_()
+    assert norm.total == 0
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_the_cpu_keeps_the_same_books(training, monkeypatch):
+    model, backward = training
+    used, norms = [], _ledger.Ledger.norms
+    monkeypatch.setattr(_ledger.Ledger, "norms", lambda *a: used.extend(a[1]) or norms(*a))
+    with fw.track_norm(model.parameters()) as norm:
+        backward()
+    assert list(map(id, used)) == [id(model.plain.weight), id(model.reused.weight)]
+    check(norm, model)
+
+
+@pytest.mark.sanitize
+def test_only_the_tensors_in_doubt_are_read_again(device):
+    tensors = [torch.randn(size, device=device)[1:] for size in [100_003, 2, *range(3, 140)]]
+    wanted = torch.arange(len(tensors), device=device) % 3 != 2
+    expected = torch.stack([t.double().square().sum() for t in tensors]) * wanted
+    assert_norm(_ledger._reread(tensors, wanted), expected)
 
 
 def test_clip_uses_the_norm_once(training):

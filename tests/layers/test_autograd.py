@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,12 +13,23 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fused_wgrad as fw
 from fused_wgrad._build import _extension
 from fused_wgrad._layers import _casts
 
-from helpers import BF16, FP16, FP32, assert_norm, exact_norm, randn, relative_error
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    assert_matches,
+    assert_norm,
+    exact_norm,
+    product,
+    randn,
+    relative_error,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -381,3 +393,96 @@ def test_backward_from_several_threads_loses_nothing(device, device_threads):
         list(pool.map(run, range(400)))
     for gradient in gradients(layer) + gradients(experts):
         assert gradient.eq(400 * 64).all()
+
+
+def test_threads_that_also_use_the_weight_in_an_ordinary_op():
+    layer, input = fw.Linear(256, 256, bias=False), torch.ones(64, 256)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: (layer(input).sum() + layer.weight.sum()).backward(), range(600)))
+    assert layer.weight.grad.eq(600 * 65).all()
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_threads_that_race_for_the_first_write(device, attached):
+    """Each would find no gradient yet, and overwrite the others'."""
+    layer, input = fw.Linear(64, 64, device=device), torch.ones(64, 64, device=device)
+    owner = fw.MixedPrecisionOptimizer(torch.optim.SGD(layer.parameters())) if attached else layer
+    together = threading.Barrier(4)
+
+    def run(_):
+        with torch.autograd.set_multithreading_enabled(False):
+            output = layer(input)
+            together.wait()
+            output.backward(input)
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(50):
+            owner.zero_grad(**{"lazy": True} if attached else {})
+            list(pool.map(run, range(4)))
+            assert all(gradient.eq(4 * 64).all() for gradient in gradients(layer))
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly", "ignore:Error detected")
+def test_anomaly_mode_sees_a_nan_weight_gradient(device):
+    layer = fw.Linear(4, 4, bias=False, device=device)
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan"):
+        layer(torch.full((2, 4), torch.inf, device=device)).backward(torch.zeros(2, 4).to(device))
+
+
+def test_the_flop_counter_counts_the_weight_gradient(device):
+    counts = []
+    for model in twins(device):
+        early = model(randn(4, 8, device=device)).sum()
+        with FlopCounterMode(display=False) as counter:
+            (early + model(randn(4, 8, device=device)).sum()).backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_hooked_gradient_is_not_rounded_on_its_way_to_fp32(device, attached):
+    layer = fw.convert(nn.Linear(16, 16).to(device, BF16), grad_dtype=None if attached else FP32)
+    if attached:
+        fw.attach_main_grads(layer.parameters())
+    for parameter in layer.parameters():
+        parameter.register_hook(lambda gradient: None)
+    input, grad_output = randn(2, 64, 16, dtype=BF16, device=device)
+    layer(input).backward(grad_output)
+    assert_matches(gradients(layer)[0], product(input, grad_output))
+    assert_matches(gradients(layer)[1], grad_output.double().sum(0))
+    (asked,) = torch.autograd.grad(layer(input), layer.weight, grad_output)
+    assert asked.dtype is (BF16 if attached else FP32)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("how", ["fx", "script", "export", "strict export"])
+def test_a_converted_model_can_be_exported(how):
+    model = fw.convert(nn.Sequential(nn.Linear(4, 4), nn.ReLU()).bfloat16(), grad_dtype=FP32)
+    input = randn(2, 4, dtype=BF16)
+    if "export" in how:
+        exported = torch.export.export(model, (input,), strict="strict" in how).module()
+        assert "fused_wgrad" not in exported.code
+    else:
+        exported = (torch.fx.symbolic_trace if how == "fx" else torch.jit.script)(model)
+    torch.testing.assert_close(exported(input), model(input))
+
+
+def test_kept_casts_leave_weights_as_ordinary_tensors(device):
+    _, model = twins(device, reuse_casts=True)
+    autocast_backward(model, randn(5, 8, device=device))
+    torch.utils.swap_tensors(model[0].weight, copy.deepcopy(model[0].weight))
+    torch.optim.SGD([model[2].bias]).step()
+    assert model[2].weight.data.resize_(64, 8).fill_(1).eq(1).all()
+
+
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize("passes", [0, 1])
+def test_a_model_saved_after_lazy_zeroing_has_no_gradient(device, converted, passes):
+    layer, input = nn.Linear(8, 8, device=device), torch.ones(4, 8, device=device)
+    optimizer = fw.MixedPrecisionOptimizer(torch.optim.SGD(layer.parameters()))
+    (fw.convert(layer) if converted else layer)(input).sum().backward()
+    optimizer.zero_grad(lazy=True)
+    layer = saved_and_loaded(layer)
+    for _ in range(passes):
+        layer(input).sum().backward()
+    assert_norm(fw.clip_grad_norm_(layer.parameters(), torch.inf), passes * 4 * 72**0.5)

@@ -113,6 +113,72 @@ def test_fuse_compiled_has_stocks_gradients(device, checkpointed, attached):
         torch.testing.assert_close(gradient, theirs.grad, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "how",
+    ["grad_dtype", "by hand", "main_grad", "autocast", "hook", "grad", "checkpoint", "inductor"],
+)
+def test_a_compiled_layer_does_not_round_for_an_fp32_destination(device, how):
+    layer = fw.Linear(16, 24, device=device, dtype=FP32 if how == "autocast" else BF16)
+    if how == "by hand":
+        layer.weight.grad_dtype = layer.bias.grad_dtype = FP32
+    elif how == "main_grad":
+        fw.attach_main_grads(layer.parameters())
+    else:
+        fw.convert(layer, grad_dtype=FP32)
+    if how == "hook":
+        layer.weight.register_hook(lambda gradient: 2 * gradient)
+
+    def twice(inputs):
+        if how == "checkpoint":
+            return [checkpoint(layer, input, use_reentrant=False) for input in inputs]
+        return [layer(input) for input in inputs]
+
+    inputs, grad_outputs = (randn(2, 64, n, dtype=BF16, device=device) for n in (16, 24))
+    with torch.autocast(device, BF16, enabled=how == "autocast"):
+        outputs = compiled(twice, "inductor" if how == "inductor" else "aot_eager")(inputs)
+    if how == "grad":
+        weight, bias = torch.autograd.grad(outputs, layer.parameters(), grad_outputs.unbind())
+    else:
+        torch.autograd.backward(outputs, grad_outputs.unbind())
+        weight, bias = (getattr(p, "main_grad", p.grad) for p in layer.parameters())
+    assert weight.dtype is bias.dtype is FP32
+    assert_matches(weight, product(inputs, grad_outputs) * (2 if how == "hook" else 1))
+    assert_matches(bias, grad_outputs.double().sum((0, 1)))
+
+
+def test_asking_for_fp32_gradients_recompiles(device):
+    layer = fw.Linear(16, 16, device=device, dtype=BF16)
+    run, (input, grad_output) = compiled(layer), randn(2, 64, 16, dtype=BF16, device=device)
+    run(input)
+    fw.convert(layer, grad_dtype=FP32)
+    run(input).backward(grad_output)
+    assert_matches(layer.weight.grad, product(input, grad_output))
+
+
+def test_an_offloaded_compiled_layer_still_gets_its_gradient(device):
+    layer = fw.convert(nn.Linear(16, 16, device=device, dtype=BF16), grad_dtype=FP32)
+    input, grad_output = randn(2, 64, 16, dtype=BF16, device=device)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        output = compiled(layer)(input.requires_grad_())
+    output.backward(grad_output)
+    assert_matches(layer.weight.grad.to(BF16), product(input.detach(), grad_output))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fuse_compiled", [False, True])
+def test_the_compilers_cuda_graphs_lose_no_micro_batch(fuse_compiled):
+    layer = nn.Linear(16, 16, device="cuda", dtype=BF16)
+    fw.convert(layer, grad_dtype=FP32, fuse_compiled=fuse_compiled)
+    run = torch.compile(layer, mode="reduce-overhead")
+    for _ in range(3):
+        inputs, grad_outputs = randn(2, 3, 64, 16, dtype=BF16, device="cuda")
+        for input, grad_output in zip(inputs, grad_outputs, strict=True):
+            torch.compiler.cudagraph_mark_step_begin()
+            run(input).backward(grad_output)
+        assert_matches(layer.weight.grad, product(inputs, grad_outputs))
+        layer.zero_grad()
+
+
 def test_fuse_compiled_says_what_it_needs(device):
     layer = fw.convert(nn.Linear(8, 4, device=device), fuse_compiled=True)
     run, input = compiled(layer), randn(5, 8, device=device).requires_grad_()

@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
+from fused_wgrad._build import _extension
 from fused_wgrad._layers import _linear, _native
 
 from helpers import BF16, FP16, FP32, assert_matches, product, randn
@@ -81,3 +83,50 @@ def test_a_torch_function_mode_still_sees_the_product():
     with Doubling():
         doubled = layer(input)
     torch.testing.assert_close(doubled, 2 * layer(input))
+
+
+@pytest.mark.parametrize("backend", [None, "auto", ""])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_fp32_gradients_need_no_python_under_checkpointing(monkeypatch, reentrant, backend):
+    monkeypatch.delattr(_native, "gradients_of_running_node")
+    monkeypatch.delattr(_linear, "_apply_fused")
+    if backend is not None:
+        monkeypatch.setenv("FUSED_WGRAD_BACKEND", backend)
+    layer = fw.convert(nn.Linear(24, 40, device="cuda", dtype=BF16), grad_dtype=FP32)
+    inputs, grad_outputs = (randn(3, 2, 32, n, dtype=BF16, device="cuda") for n in (24, 40))
+    for input, grad_output in zip(inputs.clone(), grad_outputs, strict=True):
+        input = input.detach().requires_grad_()
+        if reentrant is None:
+            output = layer(input)
+        else:
+            output = checkpoint(layer, input, use_reentrant=reentrant)
+        assert output.equal(F.linear(input, layer.weight, layer.bias))
+        (output if reentrant else output.mul_(1)).backward(grad_output)
+        torch.testing.assert_close(input.grad, grad_output @ layer.weight)
+    assert layer.weight.grad.dtype is layer.bias.grad.dtype is FP32
+    assert_matches(layer.weight.grad, product(inputs, grad_outputs))
+    assert_matches(layer.bias.grad, grad_outputs.double().sum((0, 1, 2)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("first", ["python", "c++"])
+def test_either_function_can_recompute_for_the_other(monkeypatch, transposed, first):
+    """The extension is often loaded by the first backward pass."""
+    weight, input = (randn(8, 8, device="cuda").requires_grad_() for _ in range(2))
+    grad_output, loaded = randn(8, 8, device="cuda"), _extension.if_loaded()
+    monkeypatch.setattr(_extension, "if_loaded", lambda: loaded if first == "c++" else None)
+    arguments = input, weight, None, transposed, False, False
+    output = checkpoint(_linear.affine, *arguments, use_reentrant=False)
+    monkeypatch.setattr(_extension, "if_loaded", lambda: None if first == "c++" else loaded)
+    output.backward(grad_output)
+    stock = input @ (weight if transposed else weight.T)
+    expected = torch.autograd.grad(stock, (input, weight), grad_output)
+    torch.testing.assert_close((input.grad, weight.grad), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_checkpointing_does_not_recompute_the_last_product():
+    layer, input = fw.Linear(8, 8, device="cuda"), randn(4, 8, device="cuda").requires_grad_()
+    loss = checkpoint(lambda x: layer(layer(x)), input, use_reentrant=False).sum()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    assert [event.name for event in profile.events()].count("aten::linear") == 1
