@@ -182,6 +182,34 @@ def test_grouped_mm_takes_each_groups_end():
     assert product[:, 0].tolist() == [8] * 4 + [16] * 12
 
 
+def test_an_optimizers_hooks_are_listed_shared_and_hidden():
+    first, second = (torch.optim.SGD([nn.Parameter(torch.ones(1))]) for _ in range(2))
+    calls = []
+    first.register_step_post_hook(hook := lambda optimizer, *_: calls.append(optimizer))
+    assert list(internals.optimizer_hooks(first, "step_post").values()) == [hook]
+    internals.share_hooks(first, second, "step_post")
+    with internals.without_hooks(first, "step_post"):
+        first.step()
+        second.step()
+    first.step()
+    assert calls == [second, first]
+
+
+def test_a_distributed_checkpoint_is_noticed_asking_for_state():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    class State(dict):
+        def __bool__(self):
+            answers.append(internals.is_checkpoint_asking_for_state())
+            return True
+
+    layer, answers = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(layer.parameters())
+    optimizer.state = State()
+    get_optimizer_state_dict(layer, optimizer)
+    assert optimizer.state and answers == [True, False]
+
+
 def test_an_overflow_shrinks_a_loss_scale():
     scale = torch.full((1,), 8.0)
     internals.update_loss_scale(scale, torch.zeros(1, dtype=torch.int32), torch.ones(1), 2, 0.5, 9)
