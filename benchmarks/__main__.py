@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,10 @@ def main() -> None:
     for name in arguments.suites or SUITES:
         print(f"## {name}, on {_machine()}\n", flush=True)
         torch.manual_seed(0)
+        started = time.monotonic()
         tables = SUITES[name]()
-        print("\n".join(table.markdown() for table in tables), flush=True)
+        print("\n".join(table.markdown() for table in tables))
+        print(f"{name} took {time.monotonic() - started:.0f} s\n", flush=True)
         results[name] = {
             "machine": _machine(),
             "copy_rate": timing.copy_rate() / 1e6,

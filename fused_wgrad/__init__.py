@@ -1,32 +1,38 @@
 """A Linear backward that accumulates weight gradients in fp32, in place, and measures them."""
 
-from . import (
-    _convert,
-    _grads,
-    _layers,
-    _old_names,  # noqa: F401
-    _optim,
-    compat,
-    tensor_parallel,
-)
-from ._convert import *  # noqa: F403
-from ._grads import *  # noqa: F403
+from . import _old_names, compat, tensor_parallel  # noqa: F401
+from ._convert import convert, report, unconvert
+from ._grads import TrackedNorm, attach_main_grads, clip_grad_norm_, track_norm
 from ._kernels import _ops  # noqa: F401  (registers the operators)
 from ._kernels._grouped import grouped_wgrad_accumulate
 from ._kernels._norm import Norms, l2_norm, segment_l2_norm
 from ._kernels._wgrad import wgrad_accumulate
-from ._layers import *  # noqa: F403
-from ._optim import *  # noqa: F403
+from ._layers import GroupedLinear, Linear, grouped_linear, linear, linear_cross_entropy
+from ._optim import AdamW, MasterWeights, MixedPrecisionOptimizer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdamW",
+    "GroupedLinear",
+    "Linear",
+    "MasterWeights",
+    "MixedPrecisionOptimizer",
     "Norms",
+    "TrackedNorm",
+    "attach_main_grads",
+    "clip_grad_norm_",
     "compat",
+    "convert",
+    "grouped_linear",
     "grouped_wgrad_accumulate",
     "l2_norm",
+    "linear",
+    "linear_cross_entropy",
+    "report",
     "segment_l2_norm",
     "tensor_parallel",
+    "track_norm",
+    "unconvert",
     "wgrad_accumulate",
 ]
-__all__ += [*_convert.__all__, *_grads.__all__, *_layers.__all__, *_optim.__all__]

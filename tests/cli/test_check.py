@@ -20,7 +20,7 @@ def test_a_wrong_result_or_an_error_fails_its_own_row(monkeypatch, capsys, wrong
         "raises": lambda _: 1 / 0,
         "right": lambda _: [(one, one)],
     }
-    monkeypatch.setattr(_self_test, "_cases", lambda _: cases.items())
+    monkeypatch.setattr(_self_test, "cases", lambda _: cases.items())
     assert not _self_test.run("cpu")
     rows = [row.split()[:2] for row in capsys.readouterr().out.splitlines()[:3]]
     assert rows == [["wrong", "FAIL"], ["raises", "FAIL"], ["right", "pass"]]
