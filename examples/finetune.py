@@ -24,12 +24,13 @@ def finetune(arguments: argparse.Namespace, fused: bool) -> list[float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(arguments.model)
     bf16 = arguments.bf16 or device == "cuda"
-    model.to(device, torch.bfloat16 if bf16 and fused else torch.float32).train()
+    model.to(device, torch.bfloat16 if bf16 else torch.float32).train()
     optimizer: torch.optim.Optimizer
     if fused:
         fw.convert(model, fuse_loss=True)
         optimizer = fw.AdamW(model.parameters(), lr=LEARNING_RATE, max_norm=MAX_NORM)
     else:
+        model.float()  # from the same rounded weights
         optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
     # Without a file, the model learns Python from a module of the standard library.
