@@ -24,6 +24,7 @@ from ._kind import LayerKind, Options
 
 # The modules of hooks that pass on a result whatever it is.
 _KNOWN_HOOKS = ("torch.distributed.fsdp.", "fused_wgrad.")
+_DECLINED = "_why_own_loss"  # an attribute of a model that was asked for and not switched
 
 
 class FusedLossModel(nn.Module):
@@ -51,6 +52,25 @@ class CausalLMKind(LayerKind):
             return "it keeps its own loss, as it is not a causal language model"
         reason = super().obstacle(module, parent)
         return None if reason is None else f"it keeps its own loss, as {reason}"
+
+    def decline(self, module: nn.Module, obstacle: str) -> None:
+        if not isinstance(module, FusedLossModel):
+            vars(module)[_DECLINED] = obstacle
+
+    def remark(self, module: nn.Module) -> str | None:
+        obstacle = vars(module).get(_DECLINED)
+        return obstacle and f"{type(module).__name__}: {obstacle}."
+
+    def is_switched(self, module: nn.Module) -> bool:
+        return super().is_switched(module) or _DECLINED in vars(module)
+
+    def switch(self, module: nn.Module, options: Options) -> None:
+        vars(module).pop(_DECLINED, None)
+        super().switch(module, options)
+
+    def restore(self, module: nn.Module) -> None:
+        vars(module).pop(_DECLINED, None)
+        super().restore(module)
 
     def check(self, root: nn.Module, options: Options) -> None:
         if options.fuse_loss and not any(map(self.matches, root.modules())):

@@ -47,6 +47,13 @@ class Kind(abc.ABC):
     def restore(self, module: nn.Module) -> None:
         """Undoes `switch`."""
 
+    def decline(self, module: nn.Module, obstacle: str) -> None:  # noqa: B027
+        """In place of `switch`, where there is an obstacle."""
+
+    def remark(self, module: nn.Module) -> str | None:
+        """A line for the report, of what no parameter's reason would say."""
+        return None
+
     def check(self, root: nn.Module, options: Options) -> None:  # noqa: B027
         """Raises, before anything is switched, if the options cannot be met on this model."""
 

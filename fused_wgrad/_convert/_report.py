@@ -11,6 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 from .. import _torch_internals as internals
 from .._build._extension import PLAIN_TYPES
 from .._grads import _megatron, _routes
+from ._kind import Options
+from ._switch import known_modules
 from ._table import KINDS
 
 _NOT_RUN_FUSED = (
@@ -120,7 +122,7 @@ def _why_autograd(root: nn.Module, name: str, partly_fused: bool) -> str:
     if ".parametrizations." in f".{name}":
         return "it is parametrized, so autograd must see its gradients"
     parent = root.get_submodule(path.rpartition(".")[0]) if path else None
-    for kind in (kind for kind in KINDS if kind.matches(owner)):
+    for kind in (kind for kind in KINDS if kind.matches(owner) and kind.is_asked_for(Options())):
         weight = getattr(owner, "weight", None)
         if not kind.is_switched(owner):
             return kind.obstacle(owner, parent) or "its layer is not converted"
@@ -141,6 +143,9 @@ def report(module: nn.Module) -> Iterator[Report]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module is a {type(module).__name__}: expected an nn.Module")
     result = Report(module)
+    for _, found, _, kind in known_modules(module):
+        if (remark := kind.remark(found)) is not None:
+            result._remarks[remark] = None
     with result._hooks, _routes.listening(result._note, result._remarks):
         result._hooks.callback(result._seen.clear)
         result._watch_parameters()

@@ -52,6 +52,8 @@ def convert(
         obstacle = kind.obstacle(found, parent)
         if obstacle is None:
             kind.switch(found, options)
+        else:
+            kind.decline(found, obstacle)
         if verbose:
             outcome = "converted" if obstacle is None else f"not converted: {obstacle}"
             if obstacle is None and not any(p.requires_grad for p in found.parameters()):
