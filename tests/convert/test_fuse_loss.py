@@ -1,0 +1,187 @@
+"""`fuse_loss` gives the model's own loss, or leaves that loss alone and says so."""
+
+import copy
+import gc
+import inspect
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from small_models import batch, small_model, train_both
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import fused_wgrad as fw
+
+from helpers import BF16, FP32, relative_error
+from ranks import run_on_ranks
+
+transformers = pytest.importorskip("transformers")
+
+
+def twins(name="llama"):
+    stock = small_model(name)
+    return stock, fw.convert(copy.deepcopy(stock), fuse_loss=True)
+
+
+def test_logits_are_there_unless_it_trains_with_labels():
+    (stock, fused), inputs = twins("gemma2"), batch()
+    expected = stock(**inputs).logits
+    torch.testing.assert_close(fused(inputs["input_ids"]).logits, expected)
+    with torch.no_grad():
+        torch.testing.assert_close(fused(**inputs).logits, expected)
+    with fw.report(fused) as report:
+        torch.testing.assert_close(fused.eval()(**inputs).logits, expected)
+    assert "kept its own loss: it is in evaluation mode" in str(report)
+    assert train_both(stock, fused.train(), inputs | {"return_dict": False})[1] is None
+    torch.testing.assert_close(fw.convert(fused)(**inputs).logits, expected)
+    assert inspect.signature(twins("gemma2")[1].forward) == inspect.signature(stock.forward)
+
+
+def flat_loss(logits, labels, **options):
+    return F.cross_entropy(logits.view(-1, logits.size(-1)), labels.view(-1), **options)
+
+
+LOSSES = {
+    "fused its loss.": lambda x, y: flat_loss(-2 * (x / 3).tanh(), y, label_smoothing=0.1),
+    "also made logits for": lambda x, y: flat_loss(x, y) + x.logsumexp(-1).square().mean(),
+    "go to torch.Tensor.clamp": lambda x, y: flat_loss(x.clamp(max=1), y),
+    "go to torch.Tensor.mul_": lambda x, y: (x.mul_(2), flat_loss(x, y))[1],
+    "go to torch.Tensor.tanh": lambda x, y: flat_loss(x.tanh().tanh(), y),
+    "go to torch.nn.functional.cross_entropy": lambda x, y: flat_loss(x, y, weight=torch.rand(99)),
+}
+
+
+@pytest.mark.parametrize("remark", LOSSES)
+def test_any_loss_is_the_models_own(remark):
+    stock, fused = twins()
+    for model in (stock, fused):
+        model.loss_function = lambda logits, labels, **_: LOSSES[remark](logits, labels)
+    with fw.report(fused) as report:
+        output = train_both(stock, fused, batch())
+    assert remark in str(report)
+    assert type(output.logits) is (type(None) if remark == "fused its loss." else torch.Tensor)
+
+
+def test_a_hooked_head_keeps_the_models_loss():
+    stock, fused = twins()
+    for model in (stock, fused):
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits.flip(-1))
+    with fw.report(fused) as report:
+        train_both(stock, fused, batch())
+    assert "kept its own loss: its head has a hook" in str(report)
+
+
+def test_logits_that_go_into_another_librarys_function_raise():
+    class Squares(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits):
+            ctx.gradient = 2 * logits
+            return logits.square().sum()
+
+        @staticmethod
+        def backward(ctx, grad_output):
+            return ctx.gradient * grad_output
+
+    fused = twins()[1]
+    fused.loss_function = lambda logits, **_: Squares.apply(logits)
+    with pytest.raises(RuntimeError, match="Convert without fuse_loss"):
+        fused(**batch()).loss.backward()
+
+
+def test_models_that_are_not_causal_keep_their_loss():
+    config = small_model("llama").config
+    stock = transformers.LlamaForSequenceClassification(config)
+    fused = fw.convert(copy.deepcopy(stock), fuse_loss=True)
+    with fw.report(fused) as report:
+        assert (
+            train_both(stock, fused, batch() | {"labels": torch.ones(3).long()}).logits.dim() == 2
+        )
+    with pytest.warns(UserWarning, match="fuse_loss=True does nothing"):
+        fw.convert(nn.Linear(2, 2), fuse_loss=True)
+    assert "keeps its own loss" in str(report)
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]], ids=str)
+def test_lora(targets):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
+    stock = peft.get_peft_model(small_model("granite"), config)
+    output = train_both(stock, fw.convert(copy.deepcopy(stock), fuse_loss=True), batch())
+    assert (output.logits is None) == ("lm_head" not in targets)
+
+
+def test_a_pass_leaves_nothing_for_the_garbage_collector():
+    fused, inputs = twins("gemma2")[1], []
+    fused.model.norm.register_forward_hook(lambda _, __, output: inputs.append(weakref.ref(output)))
+    gc.disable()
+    try:
+        fused(**batch())
+        assert inputs[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_the_trainer_reaches_stocks_weights(tmp_path):
+    pytest.importorskip("accelerate").state.AcceleratorState._reset_state(True)
+    models, ids = twins("mixtral"), batch(sequences=8)["input_ids"]
+    # Micro-batches with unequal numbers of labels, which num_items_in_batch weighs.
+    data = [{"input_ids": row, "labels": row.masked_fill(row > 50, -100)} for row in ids]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        num_train_epochs=1,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        save_strategy="no",
+    )
+    for model in models:
+        optimizers = torch.optim.SGD(model.parameters(), 0.5), None
+        transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers).train()
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-4, atol=1e-5)
+
+
+def sharded(model, **options):
+    """As accelerate does it: the head gathers its weight in hooks of its own."""
+    inner = model.model
+    tied = model.lm_head.weight is inner.embed_tokens.weight
+    tail = [inner.embed_tokens, inner.norm, model.lm_head] if tied else model.lm_head
+    for unit in (*inner.layers, *([] if tied else [inner.embed_tokens]), tail):
+        fully_shard(unit, **options)
+    return fully_shard(model, **options)
+
+
+def data_parallel(rank):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    rounding = MixedPrecisionPolicy(BF16, FP32, output_dtype=BF16)
+    engines = [
+        (1e-4, nn.parallel.DistributedDataParallel),
+        (1e-4, lambda model: fully_shard(model, mesh=mesh)),
+        (1e-4, lambda model: sharded(model, mesh=mesh)),
+        (1e-4, lambda model: fw.convert(sharded(fw.unconvert(model), mesh=mesh), fuse_loss=True)),
+        (5e-2, lambda model: sharded(model, mesh=mesh, mp_policy=rounding)),
+    ]
+    for name in ("llama", "gpt_oss"):
+        # Each token goes to every expert, so that rounding cannot change its route.
+        stock = small_model(name, initializer_range=0.05, num_experts_per_tok=4)
+        fresh, batches = copy.deepcopy(stock), [batch() for _ in range(4)]
+        for inputs in batches:
+            (stock(**inputs).loss / 2).backward()
+        for tolerance, wrap in engines:
+            model = fw.convert(copy.deepcopy(fresh), fuse_loss=True)
+            wrapped = wrap(model)
+            for inputs in batches[rank::2]:
+                output = wrapped(**inputs)
+                assert output.logits is None
+                output.loss.backward()
+            for parameter, twin in zip(model.parameters(), stock.parameters(), strict=True):
+                gradient = getattr(parameter.grad, "full_tensor", parameter.grad.clone)()
+                assert relative_error(gradient, twin.grad) < tolerance
+
+
+def test_ddp_and_fsdp2():
+    run_on_ranks(2, data_parallel)

@@ -1,0 +1,83 @@
+"""Subclasses of nn.Linear, and attention's projections."""
+
+import contextlib
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fused_wgrad as fw
+
+from helpers import BF16, FP64, randn, relative_error
+
+
+class Product(nn.Linear):
+    def forward(self, input):
+        output = torch.matmul(input, self.weight.t())
+        return output if self.bias is None else output + self.bias
+
+
+class Functional(nn.Linear):
+    def forward(self, input):
+        return F.linear(input, self.weight, self.bias)
+
+
+class Halved(nn.Linear):
+    def forward(self, input):
+        return F.linear(input, self.weight / 2, self.bias)
+
+
+class Switched(nn.Linear):
+    def forward(self, input):
+        return F.linear(input, self.weight, self.bias if self.training else None)
+
+
+@pytest.mark.parametrize("subclass", [Product, Functional, Halved, Switched])
+def test_a_subclass_is_fused_only_if_it_spells_out_the_product(device, subclass):
+    stock, input = subclass(16, 8, device=device), randn(5, 16, device=device)
+    fused = pickle.loads(pickle.dumps(fw.convert(copy.deepcopy(stock))))
+    with fw.report(fused) as report:
+        with torch.autocast(device, BF16):
+            output, expected = fused(input), stock(input)
+        (output + expected).sum().backward()
+    assert output.dtype is expected.dtype and torch.equal(output, expected)
+    assert relative_error(fused.weight.grad, stock.weight.grad) < 2**-8
+    assert (report.fused_share > 0.9) == (subclass in (Product, Functional))
+
+
+def test_torchs_transformer(device):
+    stock = nn.Transformer(64, 2, 1, 1, 128, batch_first=True, device=device, dtype=FP64)
+    fused = fw.convert(copy.deepcopy(stock))
+    source, target, grad_output = (randn(2, n, 64, dtype=FP64, device=device) for n in (5, 7, 7))
+    mask = stock.generate_square_subsequent_mask(7, device, FP64)
+    with fw.report(fused) as report:
+        for model in (stock, fused) * 2:
+            torch.manual_seed(1)
+            model(source, target, tgt_mask=mask).backward(grad_output)
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (fused, stock)))
+    assert report.fused_share > 0.98
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": False, "add_bias_kv": True}, {"kdim": 8, "vdim": 8}], ids=str
+)
+@pytest.mark.parametrize("mode", ["default device", "autocast", "twice"])
+def test_attention_to_other_keys_and_values(device, options, mode):
+    stock = nn.MultiheadAttention(16, 2, device=device, **options)
+    fused = fw.convert(copy.deepcopy(stock), reuse_casts=True)
+    query = randn(5, 2, 16, device=device).requires_grad_()
+    key, value = randn(2, 6, 2, stock.kdim, device=device)
+    place = torch.device(device) if mode == "default device" else contextlib.nullcontext()
+    with fw.report(fused) as report, place:
+        for layer in (stock, fused):
+            with torch.autocast(device, BF16, enabled=mode == "autocast"):
+                loss = sum(result.square().sum() for result in layer(query, key, value))
+            if mode == "twice":
+                loss = torch.autograd.grad(loss, query, create_graph=True)[0].square().sum()
+            loss.backward()
+    for parameter, twin in zip(fused.parameters(), stock.parameters(), strict=True):
+        assert relative_error(parameter.grad, twin.grad) < (2**-7 if mode == "autocast" else 1e-5)
+    assert report.fused_share > 0.9 or mode == "twice"
