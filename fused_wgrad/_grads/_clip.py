@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._kernels import _checks, _norm, _reference
+from .._kernels import _checks, _norm
 from . import _gradients, _ledger, _sharding
 
 
@@ -43,11 +43,10 @@ def clip_grad_norm_(
         device = _sharding.device_for(shard_group) or (given[0].device if given else None)
         nothing = math.inf if order < 0 and shard_group is not None else 0.0
         total = torch.full((), nothing, dtype=torch.float32, device=device)
-    elif _sharding.any_sharded(given, gradients):
+    elif _sharding.any_sharded(given, gradients) or _sharding.has_copies(given, shard_group):
         owners = [p for p, gradient in zip(given, found, strict=True) if gradient is not None]
-        total = _reference.combine(
-            _sharding.whole_norms(owners, gradients, order, inv_scale), order
-        )
+        each = _sharding.whole_norms(owners, gradients, order, inv_scale)
+        total = _sharding.norm_of_first_copies(owners, each, order, shard_group)
         gradients = [_sharding.local(gradient) for gradient in gradients]
     else:
         total = _norm.list_norms(gradients, order, inv_scale=inv_scale).total

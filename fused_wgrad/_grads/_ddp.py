@@ -1,35 +1,84 @@
-"""Knows which parameters DistributedDataParallel reduces, since they bear no mark of it."""
+"""Finds DistributedDataParallel's wrappers, since their parameters bear no mark of them."""
 
 import gc
+import os
 import weakref
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _distributed_internals as engines
+from .._torch_internals import hide_from_dynamo
+from . import _ddp_buckets, _wide
+
 # The ids of each live wrapper's parameters, which the wrapper keeps alive. None until first needed.
 _wrappers: weakref.WeakKeyDictionary[nn.Module, frozenset[int] | None] = weakref.WeakKeyDictionary()
+_is_watching = False
 
 
-def _notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _wrappers[parent] = None
+def watch() -> None:
+    """Notices the wrappers that there are, and from now on each new one, by a global hook."""
+    if not _is_watching:
+        notice_existing_wrappers()
+
+
+@_wide.on_widening
+def watch_if_distributed() -> None:
+    """Launchers set these variables before there is a process group."""
+    if _is_watching or not dist.is_available():
+        return
+    if dist.is_initialized() or "LOCAL_RANK" in os.environ or "RANK" in os.environ:
+        watch()
+
+
+def notice_existing_wrappers() -> None:
+    """As `watch`, but it always searches, and so finds copies, which skip `__init__`."""
+    global _is_watching
+    if not _is_watching:
+        _is_watching = True
+        hide_from_dynamo(_on_registration)  # it fails on a half-built module
+        register_module_module_registration_hook(_on_registration)
+    if dist.is_available() and dist.is_initialized():
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), DistributedDataParallel) and _is_built(candidate):
+                _notice(candidate)
+
+
+def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "module" and isinstance(parent, DistributedDataParallel):
+        _notice(parent)
+
+
+def _notice(wrapper: nn.Module) -> None:
+    _wrappers.setdefault(wrapper, None)
+    engines.before_ddp_forward(wrapper, _ddp_buckets.before_forward)
+
+
+def _is_built(wrapper: nn.Module) -> bool:
+    return "reducer" in vars(wrapper)
+
+
+def wrapper_of(parameter: Tensor) -> Any:
+    """The one that reduces this parameter's gradient, or None. Call `watch` first."""
+    if not _wrappers:
+        return None
+    for wrapper, ids in list(_wrappers.items()):
+        if ids is None:
+            if not _is_built(wrapper):
+                continue
+            ids = _wrappers[wrapper] = frozenset(map(id, engines.ddp_parameters(wrapper)))
+        if id(parameter) in ids:
+            return wrapper
+    return None
 
 
 def reduces(parameter: Tensor) -> bool:
-    if not _wrappers:
-        return False
-    for wrapper, ids in list(_wrappers.items()):
-        if ids is None:
-            if not hasattr(wrapper, "reducer"):  # still being made, or it failed to be
-                continue
-            parameters: list[Tensor] = wrapper._module_parameters  # type: ignore[assignment]
-            ids = _wrappers[wrapper] = frozenset(map(id, parameters))
-        if id(parameter) in ids:
-            return True
-    return False
+    """For a parameter with a `main_grad`."""
+    watch()
+    return wrapper_of(parameter) is not None
 
 
 def refuse_main_grad(parameter: Tensor) -> None:
@@ -40,22 +89,6 @@ def refuse_main_grad(parameter: Tensor) -> None:
         raise RuntimeError(
             f"a parameter of shape {tuple(parameter.shape)} has a main_grad under "
             "DistributedDataParallel, which reduces only .grad: each rank would train on its own "
-            "gradient. Either use DDP without main_grad, or drop DDP and pass data_parallel_group "
-            "to MixedPrecisionOptimizer."
+            "gradient. Use fused_wgrad.AdamW or MasterWeights, which need no main_grad, or drop "
+            "DDP and pass data_parallel_group to MixedPrecisionOptimizer."
         )
-
-
-def notice_existing_wrappers() -> None:
-    """Finds those made before this module was imported, and copies, which skip `__init__`."""
-    if dist.is_available() and dist.is_initialized():
-        for candidate in gc.get_objects():
-            if issubclass(type(candidate), DistributedDataParallel):
-                _wrappers.setdefault(candidate, None)
-
-
-# Dynamo must not trace the hook: it fails on a half-built module, such as compiled autograd's own.
-# torch.compiler.disable would say the same, but importing Dynamo takes seconds.
-_SKIP = eval_frame._FrameAction.SKIP
-eval_frame.set_code_exec_strategy(_notice.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
-register_module_module_registration_hook(_notice)
-notice_existing_wrappers()

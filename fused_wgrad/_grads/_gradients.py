@@ -308,7 +308,8 @@ def _check_attachable(parameter: Tensor, device: torch.device) -> None:
     if type(parameter) not in _extension.PLAIN_TYPES or parameter.is_complex():
         raise TypeError(
             f"{described} is a {type(parameter).__name__} of {parameter.dtype}: a main_grad needs "
-            "an ordinary real tensor"
+            "an ordinary real tensor. fused_wgrad.AdamW and MasterWeights need none, and take "
+            "DTensors."
         )
     if not parameter.is_leaf:
         raise ValueError(f"{described} is computed from other tensors: a main_grad needs a leaf")

@@ -1,10 +1,12 @@
 """Norms of gradients that are spread over ranks."""
 
+import functools
+import math
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from .._kernels import _norm, _reference
 from .._kernels._reference import InvScale
+from . import _ddp
 
 Groups = tuple["dist.ProcessGroup", ...]
 
@@ -39,7 +42,7 @@ def tensor_parallel_groups() -> dict[int, "dist.ProcessGroup"]:
 def check_shard_group(
     parameters: Sequence[Tensor], shard_group: "dist.ProcessGroup | None"
 ) -> None:
-    """Refuses a `shard_group` that would sum tensor-parallel shards a second time."""
+    """Refuses shards that the norm would sum a second time."""
     if shard_group is None or not split_layers:
         return
     split = tensor_parallel_groups()
@@ -54,7 +57,7 @@ def check_shard_group(
             )
 
 
-def _is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: Tensor) -> bool:
     # Importing DTensor is slow, and nothing can be one until somebody has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
@@ -64,12 +67,12 @@ def any_sharded(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> bo
     if not (dist.is_available() and dist.is_initialized()):
         return False
     split = tensor_parallel_groups()
-    return any(map(_is_dtensor, gradients)) or any(id(p) in split for p in parameters)
+    return any(map(is_dtensor, gradients)) or any(id(p) in split for p in parameters)
 
 
 def local(gradient: Tensor) -> Tensor:
     """This rank's part, to be scaled in place."""
-    return gradient._local_tensor if _is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
+    return gradient._local_tensor if is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
 
 
 def _shard_and_groups(
@@ -77,7 +80,7 @@ def _shard_and_groups(
 ) -> tuple[Tensor, Groups]:
     """This rank's part of a gradient, and the groups over which the other parts lie."""
     own = (split[id(parameter)],) if id(parameter) in split else ()
-    if not _is_dtensor(gradient):
+    if not is_dtensor(gradient):
         return gradient, own
     from torch.distributed.tensor import DTensor, Replicate
 
@@ -116,8 +119,57 @@ def whole_norms(
     return _reference.in_order(list(indices_by_groups.values()), results, shards[0].device)
 
 
+def has_copies(parameters: Sequence[Tensor], shard_group: "dist.ProcessGroup | None") -> bool:
+    """Whether another rank of `shard_group` counts one of these already."""
+    return shard_group is not None and any(_copies(parameters, shard_group))
+
+
+def norm_of_first_copies(
+    parameters: Sequence[Tensor],
+    norms: Tensor,
+    order: float,
+    shard_group: "dist.ProcessGroup | None",
+) -> Tensor:
+    """This rank's share of the total, from the norm of each parameter's whole gradient."""
+    if shard_group is not None and any(copies := _copies(parameters, shard_group)):
+        # An index tensor would have to be sent to the device, which waits for it.
+        kept = [norm for norm, is_copy in zip(norms.unbind(), copies, strict=True) if not is_copy]
+        if not kept:
+            return norms.new_full((), math.inf if order < 0 else 0.0)
+        norms = torch.stack(kept)
+    return _reference.combine(norms, order)
+
+
+def _copies(parameters: Sequence[Tensor], shard_group: "dist.ProcessGroup") -> list[bool]:
+    """The ranks of a DTensor's mesh all know its whole norm, and DDP's all have one gradient.
+
+    So of those in `shard_group`, only the first counts it. `shared` is Megatron's mark on the
+    second copy of a tied weight.
+    """
+    _ddp.watch()
+    rank = dist.get_rank()
+    earlier = {other for other in dist.get_process_group_ranks(shard_group) if other < rank}
+
+    @functools.cache
+    def reaches_earlier(holder: Any) -> bool:
+        if isinstance(holder, dist.ProcessGroup):
+            return not earlier.isdisjoint(dist.get_process_group_ranks(holder))
+        return not earlier.isdisjoint(holder.mesh.flatten().tolist())
+
+    def is_copy(parameter: Any) -> bool:
+        if getattr(parameter, "shared", False) is True:
+            return True
+        if is_dtensor(parameter) and reaches_earlier(parameter.device_mesh):
+            return True
+        wrapper = _ddp.wrapper_of(parameter)
+        return wrapper is not None and reaches_earlier(wrapper.process_group)
+
+    return list(map(is_copy, parameters))
+
+
 def device_for(group: "dist.ProcessGroup | None") -> torch.device | None:
     """Where a rank with no tensors of its own puts its share of a collective."""
-    if group is not None and "nccl" in dist.get_backend(group):
+    # After a bare init_process_group(), get_backend says "undefined".
+    if group is not None and "nccl" in dist.get_backend_config(group):
         return torch.device("cuda", torch.cuda.current_device())
     return None

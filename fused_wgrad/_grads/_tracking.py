@@ -100,6 +100,8 @@ def track_norm(
     else:
         total, each = _norm.list_norms(stand_ins, 2.0, True, inv_scale)  # type: ignore[assignment]
     if shard_group is not None:
+        if _sharding.has_copies(distinct, shard_group):
+            total = _sharding.norm_of_first_copies(distinct, each, 2.0, shard_group)
         total = _norm.across_ranks(total, 2.0, shard_group)
     _reference.flag_non_finite(total, found_inf)
     if len(distinct) < len(given):
@@ -113,7 +115,8 @@ def _stays_local(parameter: Tensor, *groups: "dist.ProcessGroup | None") -> bool
 
     Along each of `groups`, the ranks hold different parameters, or different parts of this one.
     """
-    if _ddp.reduces(parameter) or _megatron.manages(parameter):
+    _ddp.watch_if_distributed()
+    if _ddp.wrapper_of(parameter) is not None or _megatron.manages(parameter):
         return False
     if not (dist.is_available() and dist.is_initialized()):
         return True

@@ -14,6 +14,15 @@ _NARROW = (torch.bfloat16, torch.float16)
 _MARK = "_fused_wgrad_wide"  # Dynamo can guard on an attribute, and cannot even read `grad_dtype`
 
 
+_listeners: list[Callable[[], None]] = []
+
+
+def on_widening(listener: Callable[[], None]) -> Callable[[], None]:
+    """For DDP and FSDP2, which must be told to take fp32 gradients."""
+    _listeners.append(listener)
+    return listener
+
+
 def widen(parameters: Iterable[Tensor]) -> None:
     """For the 16-bit ones, frozen or not. A gradient that one has already is carried over.
 
@@ -21,8 +30,19 @@ def widen(parameters: Iterable[Tensor]) -> None:
     `.grad` that `Module.to` has cast since.
     """
     for parameter in parameters:
-        if parameter.dtype in _NARROW and parameter.is_leaf:
-            _set_grad_dtype(parameter, torch.float32)
+        widen_one(parameter)
+    for listener in _listeners:
+        listener()
+
+
+def widen_one(parameter: Tensor) -> None:
+    """With no listener told."""
+    if parameter.dtype in _NARROW and parameter.is_leaf:
+        _set_grad_dtype(parameter, torch.float32)
+
+
+def is_widened(parameter: Tensor) -> bool:
+    return parameter.dtype in _NARROW and parameter.grad_dtype is torch.float32
 
 
 def allow_any_dtype(parameter: Tensor) -> None:
@@ -48,7 +68,9 @@ def keep_wide(root: nn.Module) -> None:
         if internals.own_parameters(module):
             if not is_kept_wide(module):
                 module.register_load_state_dict_post_hook(_after_load)
-            vars(module)[internals.MODULE_APPLY] = _Keeper(module, internals.own_parameters(module))
+            keeper = _Keeper(module, internals.own_parameters(module))
+            vars(module)[internals.MODULE_APPLY] = keeper
+            vars(module).update({name: getattr(keeper, name) for name in _OVERHEARD})
 
 
 def is_kept_wide(module: nn.Module) -> bool:
@@ -59,13 +81,17 @@ def is_kept_wide(module: nn.Module) -> bool:
 def release(root: nn.Module) -> None:
     """Undoes `keep_wide`."""
     for module in filter(is_kept_wide, root.modules()):
-        del vars(module)[internals.MODULE_APPLY]
+        for name in (internals.MODULE_APPLY, *_OVERHEARD):
+            del vars(module)[name]
         hooks = internals.load_hooks(module)
         for key in [key for key, hook in hooks.items() if hook is _after_load]:
             del hooks[key]
         for parameter in module.parameters(recurse=False):
             if parameter.dtype in _NARROW:
                 _reset_grad_dtype(parameter)
+
+
+_OVERHEARD = ("register_parameter", "register_load_state_dict_post_hook")
 
 
 class _Keeper:
@@ -91,6 +117,18 @@ class _Keeper:
                 "it again, with grad_dtype=torch.float32"
             )
         return module
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assignment comes here, and so does `parallelize_module`."""
+        module = self._owner()
+        type(module).register_parameter(module, name, param)
+        widen(module.parameters(recurse=False))
+
+    def register_load_state_dict_post_hook(self, hook: Any) -> Any:
+        """The one call by which `fully_shard` shows that it has taken a parameter."""
+        module = self._owner()
+        widen(module.parameters(recurse=False))
+        return type(module).register_load_state_dict_post_hook(module, hook)
 
     def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
         module = self._owner()

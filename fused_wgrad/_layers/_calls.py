@@ -8,14 +8,16 @@ from .._grads._destination import is_plain
 
 
 def is_eager_call(input: Tensor, weight: Tensor) -> bool:
-    """Eager, recorded for reverse mode alone, and on plain tensors."""
+    """In an eager pass, and on plain tensors."""
+    return is_eager_pass() and is_plain(input) and is_plain(weight) and not input.is_nested
+
+
+def is_eager_pass() -> bool:
+    """Eager, and recorded for reverse mode alone."""
     return (
         not torch.compiler.is_dynamo_compiling()
         and torch.is_grad_enabled()
         and internals.allow_fusing()
-        and is_plain(input)
-        and is_plain(weight)
-        and not input.is_nested
         and not internals.in_functorch()
         and not internals.in_forward_mode()
         and not internals.in_jit_trace()

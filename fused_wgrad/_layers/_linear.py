@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from .. import _torch_internals as internals
 from .._build import _extension
 from .._grads._destination import is_plain, parameter_gradients
+from .._grads._sharding import is_dtensor
 from .._kernels import _reference
 from . import _compiled_linear
 from ._autocast import autocast_operands, kept_cast
-from ._calls import is_compiled_call, is_eager_call
+from ._calls import is_compiled_call, is_eager_call, is_eager_pass
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
@@ -73,6 +74,8 @@ def affine(
             weight = weight if cast is None else cast
     elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
         return _fused(input, weight, bias, transposed, reuse_casts)
+    elif _can_fuse_shards(input, weight, bias):
+        return _fused_in_python(input, weight, bias, transposed, None)
     elif is_compiled_call(input, weight, bias) and (
         fuse_compiled or _compiled_linear.would_round(weight)
     ):
@@ -95,10 +98,16 @@ def _fused(
     ):
         # _FusedLinear, in C++
         return module.linear(input, weight, bias, cast, transposed, packs_saved_tensors)
+    return _fused_in_python(input, weight, bias, transposed, cast)
+
+
+def _fused_in_python(
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, cast: Tensor | None
+) -> Tensor:
     input, operand = autocast_operands(input, weight, cast)
     if transposed:
         operand = operand.t()
-    saver = _SaveFirst.apply(input, operand, weight) if packs_saved_tensors else None
+    saver = _SaveFirst.apply(input, operand, weight) if internals.packs_saved_tensors() else None
     return _apply_fused(input, operand, weight, bias, saver, transposed)
 
 
@@ -116,6 +125,20 @@ def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: boo
                 and bias.shape == (weight.shape[1:] if transposed else weight.shape[:1])
             )
         )
+    )
+
+
+def _can_fuse_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """`can_fuse`, for DTensors."""
+    if not (is_eager_pass() and is_dtensor(weight)):
+        return False
+    from .._grads import _dtensor
+
+    return (
+        _dtensor.is_fusable(input, weight, bias)
+        and weight.is_leaf
+        and weight.dim() == 2
+        and weight.dtype in _FUSED_DTYPES
     )
 
 
@@ -173,7 +196,10 @@ class _FusedLinear(torch.autograd.Function):
             else:
                 grad_input = grad_output.matmul(operand)
         accumulators = edges[2][0], None if bias is None else edges[3][0]
-        grad_weight, grad_bias = parameter_gradients(
+        gradients = parameter_gradients
+        if is_dtensor(weight):
+            from .._grads._dtensor import parameter_gradients as gradients
+        grad_weight, grad_bias = gradients(
             input, grad_output, weight, bias, *accumulators, 0, transposed
         )
         return grad_input, None, grad_weight, grad_bias, None, None

@@ -1,0 +1,86 @@
+"""Gives DistributedDataParallel fp32 buckets. Its own have the weights' dtype."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _distributed_internals as engines
+from .. import _torch_internals as internals
+from . import _wide
+
+# Each wrapper that has them, and whether it is we who average them.
+_widened: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+
+@internals.never_compiled
+def before_forward(ddp: Any) -> None:
+    if not torch.is_grad_enabled():  # one rank may evaluate alone
+        return
+    if ddp not in _widened:
+        trained = [p for p in engines.ddp_parameters(ddp) if p.requires_grad]
+        if not any(map(_wide.is_widened, trained)):
+            return
+        _widen_all(trained)
+        _widened[ddp] = _widen_buckets(ddp)
+    if _widened[ddp] and engines.divides_by_ranks_left(ddp):
+        raise _cannot_have_both("divide_by_initial_world_size=False")
+
+
+def _cannot_have_both(other: str) -> RuntimeError:
+    return RuntimeError(
+        "with fp32 gradients of 16-bit weights, DistributedDataParallel cannot have both "
+        f"find_unused_parameters=True and {other}. Drop one of them."
+    )
+
+
+def _widen_all(parameters: list[Tensor]) -> None:
+    """DDP takes one dtype for all its buckets."""
+    for parameter in parameters:
+        if parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise TypeError(
+                f"a parameter of shape {tuple(parameter.shape)} is {parameter.dtype}, but this "
+                "DistributedDataParallel must reduce in float32 for its 16-bit parameters. Cast "
+                "that one to float32, or give its module a DistributedDataParallel of its own."
+            )
+    for parameter in parameters:
+        _wide.widen_one(parameter)
+
+
+def _widen_buckets(ddp: Any) -> bool:
+    if not ddp.find_unused_parameters or ddp.static_graph:
+        engines.set_bucket_dtype(ddp, torch.float32)
+        engines.rebuild_buckets(ddp)
+        return False
+    # DDP never rebuilds these, and goes on filling the 16-bit ones. So a hook fills the new.
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    own = engines.take_comm_hook(ddp)
+    if not engines.set_bucket_dtype(ddp, torch.float32):
+        raise _cannot_have_both("a sparse embedding or lazy_bucket_allocation")
+    engines.set_comm_hook(ddp, own or (allreduce_hook, ddp.process_group), _fill_and_reduce)
+    return own is None
+
+
+@internals.never_compiled
+@torch.no_grad()
+def _fill_and_reduce(reduction: tuple[Callable[..., Any], Any], bucket: Any) -> Any:
+    # Outside backward, this is a rank that has run out of data and sends zeros.
+    if internals.running_pass() != -1:
+        for parameter, place in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            if parameter.grad is None:
+                place.zero_()
+            else:
+                _as_ddp_reads(place, parameter).copy_(parameter.grad)
+    hook, state = reduction
+    return hook(state, bucket)
+
+
+def _as_ddp_reads(place: Tensor, parameter: Tensor) -> Tensor:
+    """With the parameter's strides if it is dense, as a channels-last one is."""
+    if parameter.is_contiguous():
+        return place
+    is_dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+    return place.as_strided(parameter.shape, parameter.stride()) if is_dense else place

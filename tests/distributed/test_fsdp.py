@@ -1,0 +1,204 @@
+"""FSDP2 and HSDP."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import (
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+
+import fused_wgrad as fw
+
+import whole_numbers as exact
+from helpers import BF16, FP32
+
+POLICIES = {
+    "fp32-weights": (FP32, MixedPrecisionPolicy(BF16, FP32)),
+    "no-reduce-dtype": (FP32, MixedPrecisionPolicy(BF16)),
+    "accelerates-policy": (FP32, MixedPrecisionPolicy(BF16, BF16, BF16)),
+    "bf16-weights": (BF16, MixedPrecisionPolicy()),
+    "bf16-weights-and-policy": (BF16, MixedPrecisionPolicy(BF16, FP32)),
+}
+
+
+def shard(model, mesh, **options):
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def wide_model(ranks, dtype=BF16, tied=False, **options):
+    return fw.convert(exact.new_model(ranks.device, dtype, tied), grad_dtype=FP32, **options)
+
+
+def accumulate(model, ranks, syncs_each=False):
+    for index, (ids, target) in enumerate(exact.batches(ranks.rank, ranks.device)):
+        model.set_requires_gradient_sync(syncs_each or index == exact.MICRO_BATCHES - 1)
+        exact.loss_of(model(ids), target).backward()
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("converts_first", [True, False], ids=["convert-first", "shard-first"])
+def test_gradients_never_pass_through_bf16(ranks, policy, converts_first):
+    dtype, mp_policy = POLICIES[policy]
+    model = wide_model(ranks, dtype) if converts_first else exact.new_model(ranks.device, dtype)
+    shard(model, ranks.mesh(dp=-1), mp_policy=mp_policy)
+    if not converts_first:
+        fw.convert(model, grad_dtype=FP32)
+    for times, syncs_each in enumerate((True, False), 1):
+        accumulate(model, ranks, syncs_each)
+        exact.assert_exact(model, ranks.size, times)
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_hsdp(ranks, dtype):
+    mesh = ranks.mesh(replicate=2, shard=-1)
+    model = shard(wide_model(ranks, dtype), mesh, mp_policy=MixedPrecisionPolicy(BF16))
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size)
+    for index, (ids, target) in enumerate(exact.batches(ranks.rank, ranks.device)):
+        model.set_requires_all_reduce(index == exact.MICRO_BATCHES - 1)
+        exact.loss_of(model(ids), target).backward()
+    exact.assert_exact(model, ranks.size, times=2)
+
+
+@pytest.mark.parametrize("kind", exact.OPTIMIZERS)
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp", "fp32-weights"])
+def test_the_optimizers_step_the_shards_by_the_whole_norm(ranks, kind, layout):
+    mesh = ranks.mesh(replicate=2, shard=-1) if layout == "hsdp" else ranks.mesh(dp=-1)
+    if layout == "fp32-weights":
+        model = shard(wide_model(ranks, FP32, True), mesh, mp_policy=MixedPrecisionPolicy(BF16))
+    else:  # the optimizer alone asks for fp32 gradients
+        model = shard(fw.convert(exact.new_model(ranks.device, tied=True)), mesh)
+    optimizer = exact.new_optimizer(kind, model.parameters())
+    exact.assert_steps_follow_fp64(
+        model, optimizer, lambda: accumulate(model, ranks), ranks.size, tied=True
+    )
+    for parameter in model.parameters():
+        moment = optimizer.state[parameter]["exp_avg"]
+        assert moment.to_local().shape == parameter.to_local().shape
+        assert moment.dtype is FP32
+
+
+@pytest.mark.parametrize("kind", exact.OPTIMIZERS)
+def test_an_overflow_in_one_shard_skips_the_step_on_all(ranks, kind):
+    model = shard(wide_model(ranks, torch.float16), ranks.mesh(dp=-1))
+    optimizer = exact.new_optimizer(kind, model.parameters(), loss_scale="dynamic")
+    before = [exact.whole(parameter) for parameter in model.parameters()]
+    ids, target = exact.batches(ranks.rank, ranks.device)[0]
+    optimizer.scale(exact.loss_of(model(ids), target) / 2**16).backward()
+    assert all(exact.whole(parameter.grad).isfinite().all() for parameter in model.parameters())
+    if ranks.rank == 1:
+        model.blocks[0].up.weight.grad.to_local()[0, 0] = torch.inf
+    optimizer.step()
+    assert all(map(torch.equal, before, map(exact.whole, model.parameters())))
+    assert optimizer.loss_scale == 2**15
+
+
+@pytest.mark.parametrize("reshard_after_forward", [True, False])
+def test_checkpointed_blocks(ranks, reshard_after_forward):
+    model = wide_model(ranks)
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = checkpoint_wrapper(block)
+    shard(model, ranks.mesh(dp=-1), reshard_after_forward=reshard_after_forward)
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size)
+
+
+@pytest.mark.only_on("2-gloo", "4-gloo")
+@pytest.mark.parametrize("checkpoints", [False, True], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("fuse_compiled", [True, False])
+def test_compiled_blocks(ranks, fuse_compiled, checkpoints):
+    torch.compiler.reset()
+    model = wide_model(ranks, fuse_compiled=fuse_compiled)
+    for index, block in enumerate(model.blocks):
+        block = checkpoint_wrapper(block) if checkpoints else block
+        model.blocks[index] = torch.compile(block, backend="aot_eager", fullgraph=True)
+    shard(model, ranks.mesh(dp=-1))
+    for times, syncs_each in enumerate((True, False), 1):
+        with fw.report(model) as report:
+            accumulate(model, ranks, syncs_each)
+        exact.assert_exact(model, ranks.size, times)
+        assert (report.fused_share > 0.99) == fuse_compiled
+
+
+def test_the_report_knows_the_parameters_that_layers_see(ranks):
+    model = shard(wide_model(ranks), ranks.mesh(dp=-1))
+    total = sum(parameter.numel() for parameter in model.parameters())
+    for _ in range(2):  # FSDP2 makes them in the first pass
+        with fw.report(model) as report:
+            accumulate(model, ranks)
+        assert report.fused_share == pytest.approx(1 - exact.VOCABULARY / total)
+        assert "head.shift" in str(report)
+
+
+def test_a_model_built_on_meta_and_loaded_after_sharding(ranks):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    model = copy.deepcopy(fw.convert(exact.new_model("meta"), grad_dtype=FP32))
+    shard(model, ranks.mesh(dp=-1)).to_empty(device=ranks.device)
+    weights = exact.new_model(ranks.device).state_dict()
+    set_model_state_dict(model, weights, options=StateDictOptions(full_state_dict=True))
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size)
+
+
+def test_frozen_layers_groups_of_modules_and_unsharding_by_hand(ranks):
+    model, mesh = wide_model(ranks), ranks.mesh(dp=-1)
+    model.blocks[0].up.requires_grad_(False)
+    fully_shard(list(model.blocks[:2]), mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    for ids, target in exact.batches(ranks.rank, ranks.device):
+        loss = exact.loss_of(model(ids), target)
+        model.unshard()  # as pipeline schedules do
+        loss.backward()
+    exact.assert_exact(model, ranks.size)
+
+
+def test_a_forward_method_of_another_name(ranks):
+    model = wide_model(ranks, FP32)
+    fully_shard(model, mesh=ranks.mesh(dp=-1), mp_policy=MixedPrecisionPolicy(BF16))
+    model.predict = type(model).forward.__get__(model)
+    register_fsdp_forward_method(model, "predict")
+    for ids, target in exact.batches(ranks.rank, ranks.device):
+        exact.loss_of(model.predict(ids), target).backward()
+    exact.assert_exact(model, ranks.size)
+
+
+def test_asking_for_fp32_after_a_pass_and_unconverting(ranks):
+    model = shard(fw.convert(exact.new_model(ranks.device)), ranks.mesh(dp=-1))
+
+    def assert_stock_dtype():
+        accumulate(model, ranks)
+        assert {parameter.grad.dtype for parameter in model.parameters()} == {BF16}
+        model.zero_grad()
+
+    assert_stock_dtype()
+    fw.convert(model, grad_dtype=FP32)
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size)
+    fw.unconvert(model)
+    assert_stock_dtype()
+
+
+def test_grad_dtype_set_by_a_forward_hook(ranks):
+    def keep_fp32_gradients(module, _):
+        for parameter in module.parameters():
+            parameter.grad_dtype = FP32
+
+    model = fw.convert(exact.new_model(ranks.device, FP32))
+    shard(model, ranks.mesh(dp=-1), mp_policy=MixedPrecisionPolicy(BF16, FP32))
+    for module in (*model.blocks, model):
+        module.register_forward_pre_hook(keep_fp32_gradients)
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size)
+
+
+def test_a_main_grad_is_refused(ranks):
+    model = shard(wide_model(ranks), ranks.mesh(dp=-1))
+    with pytest.raises(TypeError, match=r"fused_wgrad\.AdamW"):
+        fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters()))
