@@ -87,7 +87,7 @@ def release(root: nn.Module) -> None:
         for key in [key for key, hook in hooks.items() if hook is _after_load]:
             del hooks[key]
         for parameter in module.parameters(recurse=False):
-            if parameter.dtype in _NARROW:
+            if parameter.is_floating_point() and parameter.is_leaf:
                 _reset_grad_dtype(parameter)
 
 

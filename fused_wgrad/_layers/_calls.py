@@ -45,3 +45,8 @@ def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
         and type(weight) is nn.Parameter
         and (bias is None or type(bias) is nn.Parameter)
     )
+
+
+# Called from code that Dynamo has given up on, they must not be compiled by themselves.
+internals.hide_from_dynamo(is_eager_call)
+internals.hide_from_dynamo(is_compiled_call)

@@ -83,6 +83,10 @@ def affine(
     return F.linear(input, weight.t() if transposed else weight, bias)
 
 
+# Dynamo traces it as part of its caller. Where it gives up on that, all of the call is eager.
+internals.hide_from_dynamo(affine)
+
+
 def _fused(
     input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, reuse_casts: bool
 ) -> Tensor:

@@ -96,6 +96,16 @@ def test_unconvert_gives_gradients_the_weights_dtype_again():
     assert backward(model.float()) == {FP32}
 
 
+def test_a_lazy_layer_gets_fp32_gradients():
+    layer = fw.convert(nn.LazyLinear(4, dtype=BF16), grad_dtype=FP32)
+    layer(randn(2, 3, dtype=BF16)).sum().backward()
+    assert type(layer) is fw.Linear and layer.weight.grad.dtype is FP32
+
+
+def test_unconvert_forgets_fp32_gradients_in_a_model_cast_since():
+    assert backward(fw.unconvert(wide_model().float()).bfloat16()) == {BF16}
+
+
 def test_a_deleted_model_is_freed_at_once():
     gc.disable()
     try:

@@ -155,6 +155,19 @@ def test_asking_for_fp32_gradients_recompiles(device):
     assert_matches(layer.weight.grad, product(input, grad_output))
 
 
+@pytest.mark.parametrize("fuse_compiled", [False, True])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_shapes_may_change_between_micro_batches(device, fuse_compiled, dynamic):
+    """Torch will not trace a weight that holds an fp32 gradient, and runs it eagerly."""
+    layer = nn.Linear(16, 24, device=device, dtype=BF16)
+    fw.convert(layer, grad_dtype=FP32, fuse_compiled=fuse_compiled)
+    run = torch.compile(layer, backend="aot_eager", dynamic=dynamic, fullgraph=bool(dynamic))
+    input, grad_output, _ = operands(100, 24, 16, device)
+    for rows in (slice(50), slice(50, 80), slice(80, 100)):
+        run(input[rows].clone()).backward(grad_output[rows])
+    assert_matches(layer.weight.grad, product(input, grad_output))
+
+
 def test_an_offloaded_compiled_layer_still_gets_its_gradient(device):
     layer = fw.convert(nn.Linear(16, 16, device=device, dtype=BF16), grad_dtype=FP32)
     input, grad_output = randn(2, 64, 16, dtype=BF16, device=device)
