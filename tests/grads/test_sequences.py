@@ -136,6 +136,19 @@ class Training(stateful.RuleBasedStateMachine):
         assert norm.item() == pytest.approx(self.stock_norm(), rel=1e-5, abs=1e-3)
         nn.utils.clip_grad_norm_(self.stock.parameters(), max_norm)
 
+    @stateful.rule(wrapped=st.booleans())
+    def step(self, wrapped):
+        """At a rate of 0, so that the weights stay integers. Only a wrapper clips in place."""
+        parameters = self.ours.parameters()
+        if wrapped:
+            optimizer = fw.MasterWeights(torch.optim.SGD(parameters, lr=0), max_norm=100)
+        else:
+            optimizer = fw.AdamW(parameters, lr=0, max_norm=100)
+        optimizer.step()
+        assert optimizer.grad_norm.item() == pytest.approx(self.stock_norm(), rel=1e-5, abs=1e-3)
+        if wrapped:
+            nn.utils.clip_grad_norm_(self.stock.parameters(), 100)
+
     @stateful.rule(how=st.sampled_from(["to none", "in place", "lazily"]))
     def zero(self, how):
         self.stock.zero_grad(how != "in place")
