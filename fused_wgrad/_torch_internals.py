@@ -73,7 +73,6 @@ in_function_mode = _find("_C._is_torch_function_mode_enabled")
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _find("autograd.forward_ad._current_level")
-_find("compiler._is_exporting_flag")
 
 
 def in_forward_mode() -> bool:
@@ -90,7 +89,9 @@ def in_function_forward() -> bool:
 
 def in_export() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def packs_saved_tensors() -> bool:
