@@ -32,13 +32,16 @@ _KNOWN: dict[type, tuple[Collection[str], Collection[str]]] = {
     optim.Adam: (("lr", "betas", "eps", "weight_decay"), _MOMENTS),
     optim.Adamax: (("lr", "betas", "eps"), ("step", "exp_avg", "exp_inf")),
     optim.AdamW: (("lr", "betas", "eps", "weight_decay"), _MOMENTS),
+    optim.ASGD: (("lr", "lambd", "t0"), ("step", "eta", "mu", "ax")),
     optim.Muon: (("lr", "ns_steps"), ("momentum_buffer",)),
     optim.NAdam: (("lr", "betas", "momentum_decay"), (*_MOMENTS, "mu_product")),
     optim.RAdam: (("lr", "betas", "eps"), _MOMENTS),
     optim.RMSprop: (("lr", "alpha", "eps"), ("step", "square_avg")),
+    optim.Rprop: (("lr", "etas"), ("step", "prev", "step_size")),
     optim.SGD: (("lr", "momentum", "dampening"), ("momentum_buffer",)),
+    optim.SparseAdam: (("lr", "betas", "eps"), _MOMENTS),
 }
-_SCALARS = ("step", "mu_product")
+_SCALARS = ("step", "mu_product", "eta", "mu")
 
 
 @dataclass

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim import SGD
 
 import fused_wgrad as fw
-from fused_wgrad._optim import _loss_scale
+from fused_wgrad._optim import _checkpoint, _loss_scale
 
 from helpers import BF16, FP16, FP32, randn
 from optimizers import (
@@ -177,6 +177,22 @@ def test_a_damaged_state_raises_before_anything_is_loaded(build):
 def test_adamw_refuses_the_state_of_another_update_rule(stock):
     with pytest.raises(ValueError, match=r"MasterWeights|another optimizer"):
         fw.AdamW([full(1.0)]).load_state_dict(stock([full(1.0)]).state_dict())
+
+
+@pytest.mark.parametrize("kind", [*_checkpoint._KNOWN, torch.optim.Adafactor])
+def test_each_of_torchs_optimizers_loads_whole_and_not_damaged(kind):
+    weight = full(1.0, shape=(2, 3))
+    optimizer = fw.MasterWeights(kind([weight], **({"momentum": 0.9} if kind is SGD else {})))
+    gradient = torch.ones(2, 3)
+    weight.grad = gradient.to_sparse() if kind is torch.optim.SparseAdam else gradient
+    optimizer.step()
+    good = through_a_file(optimizer.state_dict())
+    optimizer.load_state_dict(good)
+    assert_same(optimizer.state_dict()["state"], good["state"])
+    for name in good["state"][0].keys() - {"step"}:
+        state = {0: good["state"][0] | {name: torch.ones(7)}}
+        with pytest.raises(ValueError, match=name):
+            optimizer.load_state_dict(good | {"state": state})
 
 
 def test_loading_keeps_a_tensor_learning_rate_and_parts_a_shared_one():
