@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.library import CustomOpDef, custom_op
 
 from .._build import _extension
-from .._grads import _megatron
-from .._grads._destination import Destination, Node
+from .._grads import _megatron, _wide
+from .._grads._destination import Destination, Formula, Kernel, Node
 from .._torch_internals import keep_in_graph, running_node, running_pass, storage_id
 
 _NEEDS = "fuse_compiled=True needs a plain backward()"
@@ -50,6 +50,49 @@ def destination(
                 "without fuse_compiled."
             )
         yield to
+
+
+def would_round(parameter: Tensor) -> bool:
+    """Whether a graph would return a 16-bit gradient for this parameter's fp32 one."""
+    return parameter.dtype in (torch.bfloat16, torch.float16) and _wide.may_be_wide(parameter)
+
+
+@torch.no_grad()
+def deliver(
+    saved: Tensor | None,
+    operand: Tensor,
+    kernel: Kernel,
+    formula: Formula,
+    fuse: bool,
+    *,
+    partial: bool = False,
+    in_parts: bool = False,
+) -> Tensor:
+    """`Destination.add_with`, in such an operator. Returns what the graph is to output for it.
+
+    That is nothing if it must `fuse`. Otherwise it is zeros, and the gradient goes round the graph,
+    which would round it. Only where the parameter cannot be found is it the gradient itself.
+    """
+    output = graph_output(saved, operand, fuse)
+    if saved is None:
+        return output
+    if fuse:
+        with destination(saved, operand, in_parts=in_parts) as to:
+            to.add_with(kernel, formula, partial=partial)
+        return output
+    accumulator = find_accumulator(saved)
+    if accumulator is None:
+        return output.copy_(formula(torch.promote_types(operand.dtype, torch.float32)))
+    with Destination(accumulator.variable, accumulator, operand, in_parts=in_parts) as to:
+        to.add_with(kernel, formula, partial=partial)
+    if to.result is not None:
+        hand_to_autograd(accumulator, to.result)
+    return output.zero_()
+
+
+def graph_output(saved: Tensor | None, operand: Tensor, fuse: bool) -> Tensor:
+    """An empty tensor like `deliver`'s result."""
+    return operand.new_empty(0) if fuse or saved is None else saved.new_empty(saved.shape)
 
 
 def hand_to_autograd(accumulator: Node, gradient: Tensor) -> None:

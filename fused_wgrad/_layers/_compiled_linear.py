@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._grads import _wide
 from .._grads._destination import parameter_gradients
 from .._kernels import _reference, _wgrad
+from . import _compiled
 from ._autocast import autocast_dtype
 from ._compiled import backward_operator, destination, find_accumulator, hand_to_autograd
 
@@ -17,7 +17,7 @@ def would_round(weight: Tensor) -> bool:
     """Whether stock's backward would make a 16-bit gradient for an fp32 destination."""
     if weight.dtype is torch.float32:
         return autocast_dtype(weight) is not None
-    return weight.dtype in (torch.bfloat16, torch.float16) and _wide.may_be_wide(weight)
+    return _compiled.would_round(weight)
 
 
 def linear(

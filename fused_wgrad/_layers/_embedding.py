@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._grads._destination import Destination
+from .._grads._destination import Destination, Formula, Kernel
 from .._kernels import _reference, _rows
 from . import _compiled
 from ._calls import is_compiled_call, is_eager_call
@@ -20,11 +20,14 @@ class Embedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if weight.requires_grad and weight.is_floating_point() and unfused_option(self) is None:
+        is_tensor = isinstance(weight, Tensor)  # not while torch.fx traces
+        trains = is_tensor and weight.requires_grad and weight.is_floating_point()
+        if trains and unfused_option(self) is None:
             if is_eager_call(input, weight):
                 return _FusedEmbedding.apply(input, weight, self.padding_idx)
-            if self._fuse_compiled and is_compiled_call(input, weight):
-                return _CompiledEmbedding.apply(input, weight, self.padding_idx)
+            fuse = self._fuse_compiled
+            if is_compiled_call(input, weight) and (fuse or _compiled.would_round(weight)):
+                return _CompiledEmbedding.apply(input, weight, self.padding_idx, fuse)
         return super().forward(input)
 
 
@@ -36,15 +39,14 @@ def unfused_option(layer: nn.Embedding) -> str | None:
     return "sparse" if layer.sparse else None
 
 
-def _add_gradient(
-    to: Destination, ids: Tensor, grad_output: Tensor, height: int, padding_idx: int | None
-) -> None:
+def _gradient(
+    ids: Tensor, grad_output: Tensor, height: int, padding_idx: int | None
+) -> tuple[Kernel, Formula]:
     ids, rows = ids.reshape(-1), _reference.as_rows(grad_output)
     skipped = _NO_ROW if padding_idx is None else padding_idx % height
-    to.add_with(
+    return (
         lambda buffer, overwrite, _: _rows.add_rows(rows, ids, buffer, overwrite, skipped),
         lambda dtype: _rows.row_sums(rows.to(dtype), ids, height, skipped),
-        partial=True,
     )
 
 
@@ -64,32 +66,40 @@ class _FusedEmbedding(torch.autograd.Function):
             return None, None, None
         (ids,), (weight, padding_idx) = ctx.saved_tensors, ctx.layer
         with Destination(weight, ctx.next_functions[1][0], grad_output) as to:
-            _add_gradient(to, ids, grad_output, len(weight), padding_idx)
+            to.add_with(*_gradient(ids, grad_output, len(weight), padding_idx), partial=True)
         return None, to.result, None
 
 
 class _CompiledEmbedding(torch.autograd.Function):
-    """What `fuse_compiled` traces."""
+    """What torch.compile traces: fused, or else at least not rounded on its way to fp32."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+    def forward(
+        ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
+    ) -> Tensor:
         ctx.save_for_backward(ids, weight)
-        ctx.padding_idx = padding_idx
+        ctx.padding_idx, ctx.fuse = padding_idx, fuse
         return F.embedding(ids, weight, padding_idx).clone()  # not a view
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         ids, weight = ctx.saved_tensors
-        torch.ops.fused_wgrad.embedding_backward(ids, grad_output, weight, ctx.padding_idx)
-        return None, None, None
+        output = torch.ops.fused_wgrad.embedding_backward(
+            ids, grad_output, weight, ctx.padding_idx, ctx.fuse
+        )
+        return None, None if ctx.fuse else output, None, None
 
 
 @_compiled.backward_operator("fused_wgrad::embedding_backward")
 def _embedding_backward(
-    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None
-) -> None:
-    with _compiled.destination(weight, grad_output) as to:
-        _add_gradient(to, ids, grad_output, len(weight), padding_idx)
+    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
+) -> Tensor:
+    gradient = _gradient(ids, grad_output, len(weight), padding_idx)
+    return _compiled.deliver(weight, grad_output, *gradient, fuse, partial=True)
 
 
-_embedding_backward.register_fake(lambda *_: None)
+@_embedding_backward.register_fake
+def _(
+    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
+) -> Tensor:
+    return _compiled.graph_output(weight, grad_output, fuse)

@@ -1,17 +1,21 @@
 """A layer of experts, whose backward accumulates all their gradients in one GEMM."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .._build import _extension
-from .._grads._destination import Destination, is_plain
+from .._grads._destination import Destination, Formula, Kernel, is_plain
 from .._kernels import _checks, _grouped, _grouped_mm, _rows
 from . import _compiled
 from ._autocast import autocast_operands, compute_dtype, kept_cast
 from ._calls import is_compiled_call, is_plain_call
+
+# How a compiled backward hands over the parameters' gradients: see `_compiled.deliver`.
+Way = Literal["fused", "round the graph", "through the graph"]
 
 
 class GroupedLinear(nn.Module):
@@ -107,12 +111,20 @@ def grouped_affine(
     offs = _checked(input, weight, offs, bias, transposed)
     if _extension.is_traced(input):
         input, operand = input.to(compute_dtype(input)), weight.detach().to(compute_dtype(weight))
-        fuses = fuse_compiled and weight.requires_grad and is_compiled_call(input, weight, bias)
-        return _CompiledGroupedLinear.apply(input, operand, weight, offs, bias, transposed, fuses)
+        way = _compiled_way(input, weight, bias, fuse_compiled)
+        return _CompiledGroupedLinear.apply(input, operand, weight, offs, bias, transposed, way)
     if not is_plain_call(input, weight, bias):
         return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
     input, operand = autocast_operands(input, weight, kept_cast(weight) if reuse_casts else None)
     return _FusedGroupedLinear.apply(input, operand, weight, offs, bias, transposed)
+
+
+def _compiled_way(input: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool) -> Way:
+    if not (weight.requires_grad and is_compiled_call(input, weight, bias)):
+        return "through the graph"
+    if fuse:
+        return "fused"
+    return "round the graph" if _compiled.would_round(weight) else "through the graph"
 
 
 def _checked(
@@ -165,7 +177,7 @@ def _needs_fp32_buffer(grad_output: Tensor, offs: Tensor) -> bool:
     )
 
 
-def _add_weight_gradient(to: Destination, factors: tuple[Tensor, Tensor], offs: Tensor) -> None:
+def _weight_gradient(factors: tuple[Tensor, Tensor], offs: Tensor) -> tuple[Kernel, Formula]:
     def kernel(buffer: Tensor, overwrite: bool, sq_norm: Tensor | None) -> bool:
         sums = None if sq_norm is None else sq_norm.new_empty(len(offs))
         has_sums = _grouped.accumulate(*factors, buffer, offs, overwrite, sums)
@@ -173,16 +185,15 @@ def _add_weight_gradient(to: Destination, factors: tuple[Tensor, Tensor], offs: 
             torch.sum(sums, 0, out=sq_norm)
         return has_sums
 
-    to.add_with(kernel, lambda dtype: _grouped_mm.products(*factors, offs, dtype))
+    return kernel, lambda dtype: _grouped_mm.products(*factors, offs, dtype)
 
 
-def _add_bias_gradient(to: Destination, grad_output: Tensor, offs: Tensor) -> None:
-    if to.wanted:
-        groups = _grouped_mm.group_of_each_row(offs, grad_output)
-        to.add_with(
-            lambda buffer, overwrite, _: _rows.add_rows(grad_output, groups, buffer, overwrite),
-            lambda dtype: _rows.row_sums(grad_output.to(dtype), groups, len(offs)),
-        )
+def _bias_gradient(grad_output: Tensor, offs: Tensor) -> tuple[Kernel, Formula]:
+    groups = partial(_grouped_mm.group_of_each_row, offs, grad_output)
+    return (
+        lambda buffer, overwrite, _: _rows.add_rows(grad_output, groups(), buffer, overwrite),
+        lambda dtype: _rows.row_sums(grad_output.to(dtype), groups(), len(offs)),
+    )
 
 
 class _FusedGroupedLinear(torch.autograd.Function):
@@ -225,17 +236,17 @@ class _FusedGroupedLinear(torch.autograd.Function):
         if input is not None:
             in_fp32 = _needs_fp32_buffer(grad_output, offs)
             with Destination(weight, edges[2][0], grad_output, in_parts=in_fp32) as to:
-                _add_weight_gradient(to, _factors(input, grad_output, transposed), offs)
+                to.add_with(*_weight_gradient(_factors(input, grad_output, transposed), offs))
             grad_weight = to.result
         if bias is not None:
             with Destination(bias, edges[4][0], grad_output) as to:
-                _add_bias_gradient(to, grad_output, offs)
+                to.add_with(*_bias_gradient(grad_output, offs))
             grad_bias = to.result
         return grad_input, None, grad_weight, None, grad_bias, None
 
 
 class _CompiledGroupedLinear(torch.autograd.Function):
-    """What torch.compile traces. If it `fuses`, an opaque operator sees to the parameters."""
+    """What torch.compile traces."""
 
     @staticmethod
     def forward(
@@ -246,10 +257,10 @@ class _CompiledGroupedLinear(torch.autograd.Function):
         offs: Tensor,
         bias: Tensor | None,
         transposed: bool,
-        fuses: bool,
+        way: Way,
     ) -> Tensor:
         ctx.save_for_backward(input, operand, weight, offs, bias)
-        ctx.transposed, ctx.fuses = transposed, fuses
+        ctx.transposed, ctx.way = transposed, way
         bias = None if bias is None else bias.to(operand.dtype)
         return torch.ops.fused_wgrad.grouped_mm(input, operand, offs, bias, not transposed)
 
@@ -260,18 +271,23 @@ class _CompiledGroupedLinear(torch.autograd.Function):
         grad_input = operators.grouped_mm(grad_output, operand, offs, None, transposed)
         grad_weight = grad_bias = None
         bias = bias if ctx.needs_input_grad[4] else None
-        if ctx.fuses:
-            operators.grouped_linear_backward(input, grad_output, offs, weight, bias, transposed)
+        if ctx.way != "through the graph":
+            fuse = ctx.way == "fused"
+            outputs = operators.grouped_linear_backward(
+                input, grad_output, offs, weight, bias, transposed, fuse
+            )
+            if not fuse:
+                grad_weight, grad_bias = outputs[0], None if bias is None else outputs[1]
         else:
             if ctx.needs_input_grad[2]:
                 grad_weight = operators.grouped_products(input, grad_output, offs, transposed)
             if bias is not None:
                 groups = _grouped_mm.group_of_each_row(offs, grad_output)
-                grad_bias = _rows.row_sums(grad_output.to(_wide(input)), groups, len(offs))
+                grad_bias = _rows.row_sums(grad_output.to(_sum_dtype(input)), groups, len(offs))
         return grad_input, None, grad_weight, None, grad_bias, None, None
 
 
-def _wide(input: Tensor) -> torch.dtype:
+def _sum_dtype(input: Tensor) -> torch.dtype:
     return torch.promote_types(input.dtype, torch.float32)
 
 
@@ -290,7 +306,9 @@ def _(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None, transpo
 
 def _empty_products(input: Tensor, grad_output: Tensor, offs: Tensor, transposed: bool) -> Tensor:
     sizes = grad_output.shape[1], input.shape[1]
-    return input.new_empty(offs.shape[0], *sizes[:: -1 if transposed else 1], dtype=_wide(input))
+    return input.new_empty(
+        offs.shape[0], *sizes[:: -1 if transposed else 1], dtype=_sum_dtype(input)
+    )
 
 
 @torch.library.custom_op("fused_wgrad::grouped_products", mutates_args=())
@@ -304,19 +322,31 @@ _products.register_fake(_empty_products)
 
 
 @_compiled.backward_operator("fused_wgrad::grouped_linear_backward")
-def _grouped_linear_backward(
+def _backward(
     input: Tensor,
     grad_output: Tensor,
     offs: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     transposed: bool,
-) -> None:
+    fuse: bool,
+) -> tuple[Tensor, Tensor]:
+    of_weight = _weight_gradient(_factors(input, grad_output, transposed), offs)
     in_fp32 = _needs_fp32_buffer(grad_output, offs)
-    with _compiled.destination(weight, grad_output, in_parts=in_fp32) as to:
-        _add_weight_gradient(to, _factors(input, grad_output, transposed), offs)
-    with _compiled.destination(bias, grad_output) as to:
-        _add_bias_gradient(to, grad_output, offs)
+    return (
+        _compiled.deliver(weight, grad_output, *of_weight, fuse, in_parts=in_fp32),
+        _compiled.deliver(bias, grad_output, *_bias_gradient(grad_output, offs), fuse),
+    )
 
 
-_grouped_linear_backward.register_fake(lambda *_: None)
+@_backward.register_fake
+def _(
+    input: Tensor,
+    grad_output: Tensor,
+    offs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    fuse: bool,
+) -> tuple[Tensor, ...]:
+    return tuple(_compiled.graph_output(each, grad_output, fuse) for each in (weight, bias))

@@ -19,6 +19,7 @@ from .._kernels import _checks, _cross_entropy, _reference
 from .._kernels._cross_entropy import Formula
 from ._autocast import autocast_operands, compute_dtype, kept_cast
 from ._calls import is_plain_call
+from ._linear import linear
 
 KEPT_BYTES = 4 * 2**30  # the largest logits that are kept for backward
 CHUNK_BYTES = 2**30
@@ -129,7 +130,7 @@ def _ordinary_losses(
     """For the compiler, which fuses these operations itself, and for torch.func and subclasses."""
 
     def losses(input: Tensor, target: Tensor) -> Tensor:
-        return _cross_entropy.token_losses(F.linear(input, weight, bias), target, formula)
+        return _cross_entropy.token_losses(linear(input, weight, bias), target, formula)
 
     row_bytes = _row_bytes(weight, compute_dtype(weight))
     if not torch.compiler.is_dynamo_compiling() or input.shape[0] * row_bytes <= KEPT_BYTES:

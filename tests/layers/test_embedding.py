@@ -27,16 +27,17 @@ def row_sums(ids, grad_output):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
-@pytest.mark.parametrize("mode", ["grad", "main_grad", "hook", "compiled"])
+@pytest.mark.parametrize("mode", ["grad", "main_grad", "hook", "compiled", "fuse_compiled"])
 def test_frequent_tokens_are_summed_in_fp32(device, dtype, mode):
     layer = Scaled(50, 24, padding_idx=-49, device=device, dtype=dtype)
-    fw.convert(layer, grad_dtype=None if mode == "main_grad" else FP32, fuse_compiled=True)
+    grad_dtype = None if mode == "main_grad" else FP32
+    fw.convert(layer, grad_dtype=grad_dtype, fuse_compiled=mode == "fuse_compiled")
     if mode == "main_grad":
         fw.attach_main_grads(layer.parameters())
     if mode == "hook":
         layer.weight.register_hook(lambda gradient: gradient)
     torch.compiler.reset()
-    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if mode == "compiled" else layer
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if "compiled" in mode else layer
     ids, grad_outputs = frequent_ids(2, 3, 700, device=device), randn(2, 3, 700, 24, device=device)
     grad_outputs = grad_outputs.to(dtype)
     for batch, grad_output in zip(ids, grad_outputs, strict=True):

@@ -24,7 +24,7 @@ def problem(device, dtype, transposed):
     return input.requires_grad_(), weight, torch.tensor(ENDS, device=device), bias, grad_output
 
 
-def check(run, input, weight, bias, grad_output, transposed, exact_gradients=True):
+def check(run, input, weight, bias, grad_output, transposed):
     for _ in range(2):
         input.grad = None
         output = run()
@@ -41,28 +41,28 @@ def check(run, input, weight, bias, grad_output, transposed, exact_gradients=Tru
         assert relative_error(input.grad[start:end], grads @ matrices[group]) < 2**-7
         pairs = (gradient, 2 * product(rows, grads)), (bias.grad[group], 2 * grads.sum(0))
         for found, exact in pairs:
-            assert relative_error(found, exact) < 2**-7
-            if exact_gradients:
-                assert_matches(found, exact)
+            assert_matches(found, exact)
     assert not output[ENDS[-1] :].any() and not input.grad[ENDS[-1] :].any()
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("mode", ["bf16", "autocast", "hook", "compiled"])
+@pytest.mark.parametrize(
+    "mode", ["bf16", "autocast", "hook", "compiled", "compiled hook", "compiled autocast"]
+)
 def test_bias_and_transposed_weights(device, transposed, mode):
-    dtype = FP32 if mode == "autocast" else BF16
+    dtype = FP32 if "autocast" in mode else BF16
     input, weight, offs, bias, grad_output = problem(device, dtype, transposed)
-    for parameter in (weight, bias) if mode == "hook" else ():
+    for parameter in (weight, bias) if "hook" in mode else ():
         parameter.register_hook(lambda gradient: gradient)
 
     def run():
-        with torch.autocast(device, BF16, enabled=mode == "autocast"):
+        with torch.autocast(device, BF16, enabled="autocast" in mode):
             return fw.grouped_linear(input, weight, offs, bias, transposed=transposed)
 
-    if mode == "compiled":
+    if "compiled" in mode:
         torch.compiler.reset()
         run = torch.compile(run, fullgraph=True, backend="aot_eager")
-    check(run, input, weight, bias, grad_output, transposed, mode != "compiled")
+    check(run, input, weight, bias, grad_output, transposed)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=["bf16", "autocast"])

@@ -131,7 +131,10 @@ def test_compiles_into_one_graph(device, chunked, request):
     if chunked:
         request.getfixturevalue("small_chunks")
     torch.compiler.reset()
-    check(*problem(device), torch.compile(fused, fullgraph=True, backend="aot_eager"), softcap=3.0)
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    input, weight, bias, target = problem(device, BF16)
+    check(input, weight, bias, target, compiled, softcap=3.0)
+    assert not torch.equal(weight.grad, weight.grad.bfloat16().float())
 
 
 @pytest.mark.parametrize("tokens", [(0,), (5,), ()], ids=str)
