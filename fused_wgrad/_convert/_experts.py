@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .. import _torch_internals as internals
 from .._layers._calls import is_plain_call
 from .._layers._experts import run_experts
 from ._kind import Kind, Options
@@ -56,7 +57,7 @@ def _forward(
     trains = experts.training or torch.is_grad_enabled()
     weight = experts.down_proj
     if torch.compiler.is_dynamo_compiling():
-        is_ours = type(weight) in (Tensor, nn.Parameter)
+        is_ours = type(weight) in (Tensor, nn.Parameter) and not internals.in_export()
     else:
         is_ours = is_plain_call(hidden_states, weight)
     if (trains and is_ours) or config.replaced == _NAME:

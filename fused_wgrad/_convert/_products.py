@@ -17,6 +17,7 @@ _LINEAR_NAMES = {"weight", "bias", "torch", "nn", "functional", "F", "linear"}
 
 
 class SpeltOutLinear(nn.Module):
+    __constants__ = ("in_features", "out_features", "_adds_bias_after")
     weight: Tensor
     bias: Tensor | None
 
@@ -26,10 +27,17 @@ class SpeltOutLinear(nn.Module):
     _adds_bias_after = True
 
     def forward(self, input: Tensor) -> Tensor:
-        options = False, self._fuse_compiled, self._reuse_casts
-        if self.bias is not None and self._adds_bias_after:  # which rounds twice, as it did
-            return affine(input, self.weight, None, *options) + self.bias
-        return affine(input, self.weight, self.bias, *options)
+        bias = self.bias
+        inner = None if self._adds_bias_after else bias
+        if torch.jit.is_scripting():
+            output = F.linear(input, self.weight, inner)
+        else:  # TorchScript does not compile this branch
+            output = affine(
+                input, self.weight, inner, False, self._fuse_compiled, self._reuse_casts
+            )
+        if bias is not None and self._adds_bias_after:  # which rounds twice, as it did
+            output = output + bias
+        return output
 
 
 @functools.cache

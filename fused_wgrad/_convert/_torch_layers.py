@@ -33,6 +33,9 @@ class AttentionKind(LayerKind):
     def stock(self) -> type[nn.Module]:
         return nn.MultiheadAttention
 
+    def class_members(self, original: type) -> dict[str, Any]:
+        return {"__module__": original.__module__}  # by which torch.fx knows not to look inside
+
 
 class GroupedLinearKind(LayerKind):
     """It is fused already, and only takes the options."""

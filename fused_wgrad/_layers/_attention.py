@@ -6,7 +6,7 @@ arranges those functions otherwise gives the same results, unfused.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, wraps
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,7 @@ from .._build._extension import PLAIN_TYPES
 from .._grads._destination import Destination
 from .._kernels import _reference, _wgrad
 from ._autocast import autocast_operands, kept_cast
+from ._calls import is_eager_pass
 from ._linear import affine, can_fuse
 
 
@@ -26,25 +27,25 @@ class MultiheadAttention(nn.MultiheadAttention):
     # Set by `convert`.
     _reuse_casts = False
 
-    def forward(  # type: ignore[override]
-        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
-            return super().forward(query, key, value, *args, **kwargs)
-        linear = partial(_project, self)
-        helpers = {
-            name: _rebound(getattr(F, name, None), linear=linear)
-            for name in internals.ATTENTION_PROJECTIONS
-        }
-        attend = _rebound(
-            F.multi_head_attention_forward,
-            linear=linear,
-            has_torch_function=_has_subclass,
-            **helpers,
-        )
-        functional = SimpleNamespace(**{**vars(F), "multi_head_attention_forward": attend})
-        forward = _rebound(nn.MultiheadAttention.forward, F=functional)
-        return forward(self, query, key, value, *args, **kwargs)
+    @wraps(nn.MultiheadAttention.forward, assigned=("__doc__",))
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        forward = _fused_forward(self) if is_eager_pass() else nn.MultiheadAttention.forward
+        return forward(self, *args, **kwargs)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript gets the stock class, around the same parameters."""
+        stock = object.__new__(getattr(self, "_stock_class", nn.MultiheadAttention))
+        vars(stock).update(vars(self))
+        return stock
+
+
+def _fused_forward(layer: MultiheadAttention) -> Callable[..., Any]:
+    names: dict[str, Any] = {"linear": partial(_project, layer)}
+    for name in internals.ATTENTION_PROJECTIONS:
+        names[name] = _rebound(getattr(F, name, None), linear=names["linear"])
+    attend = _rebound(F.multi_head_attention_forward, has_torch_function=_has_subclass, **names)
+    functional = SimpleNamespace(**{**vars(F), "multi_head_attention_forward": attend})
+    return _rebound(nn.MultiheadAttention.forward, F=functional)
 
 
 def _has_subclass(tensors: Iterable[Tensor | None]) -> bool:

@@ -49,4 +49,5 @@ def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 # Called from code that Dynamo has given up on, they must not be compiled by themselves.
 internals.hide_from_dynamo(is_eager_call)
+internals.hide_from_dynamo(is_plain_call)
 internals.hide_from_dynamo(is_compiled_call)

@@ -19,16 +19,23 @@ class Embedding(nn.Embedding):
     _fuse_compiled = False
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        is_tensor = isinstance(weight, Tensor)  # not while torch.fx traces
-        trains = is_tensor and weight.requires_grad and weight.is_floating_point()
-        if trains and unfused_option(self) is None:
-            if is_eager_call(input, weight):
-                return _FusedEmbedding.apply(input, weight, self.padding_idx)
-            fuse = self._fuse_compiled
-            if is_compiled_call(input, weight) and (fuse or _compiled.would_round(weight)):
-                return _CompiledEmbedding.apply(input, weight, self.padding_idx, fuse)
-        return super().forward(input)
+        if torch.jit.is_scripting():
+            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+            return F.embedding(input, self.weight, self.padding_idx, *options)
+        else:  # TorchScript does not compile this branch
+            return _look_up(self, input)
+
+
+def _look_up(layer: Embedding, ids: Tensor) -> Tensor:
+    weight, fuse = layer.weight, layer._fuse_compiled
+    is_tensor = isinstance(weight, Tensor)  # not while torch.fx traces
+    trains = is_tensor and weight.requires_grad and weight.is_floating_point()
+    if trains and unfused_option(layer) is None:
+        if is_eager_call(ids, weight):
+            return _FusedEmbedding.apply(ids, weight, layer.padding_idx)
+        if is_compiled_call(ids, weight) and (fuse or _compiled.would_round(weight)):
+            return _CompiledEmbedding.apply(ids, weight, layer.padding_idx, fuse)
+    return nn.Embedding.forward(layer, ids)
 
 
 def unfused_option(layer: nn.Embedding) -> str | None:

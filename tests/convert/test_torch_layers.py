@@ -81,3 +81,31 @@ def test_attention_to_other_keys_and_values(device, options, mode):
     for parameter, twin in zip(fused.parameters(), stock.parameters(), strict=True):
         assert relative_error(parameter.grad, twin.grad) < (2**-7 if mode == "autocast" else 1e-5)
     assert report.fused_share > 0.9 or mode == "twice"
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.attention = nn.Embedding(9, 8, 0), nn.MultiheadAttention(8, 2)
+        self.head = nn.Sequential(Product(8, 8), Functional(8, 8), Product(8, 3, bias=False))
+
+    def forward(self, ids):
+        rows = self.embedding(ids)
+        return self.head(self.attention(rows, rows, rows, need_weights=False)[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["fx", "script", "export", "strict export"])
+def test_converted_layers_are_exported_as_stock(how):
+    stock, ids = Tagger(), torch.randint(9, (5, 2))
+    fused = fw.convert(copy.deepcopy(stock), fuse_compiled=True)
+    if "export" in how:
+        exported = torch.export.export(fused, (ids,), strict="strict" in how).module()
+        assert "fused_wgrad" not in exported.code
+    elif how == "fx":
+        exported = torch.fx.symbolic_trace(fused)
+    elif hasattr(torch.jit, "script"):
+        exported = torch.jit.script(fused)
+    else:
+        pytest.skip("this torch has no TorchScript")
+    torch.testing.assert_close(exported(ids), stock(ids))

@@ -231,7 +231,8 @@ def test_extra_memory_and_no_host_sync(chunked, request):
     if chunked:
         request.getfixturevalue("small_chunks")
     arguments = problem("cuda", BF16, (4096,), 32000, 64)
-    fused(*arguments).backward()  # tunes the GEMM, and makes the gradients
+    for _ in range(2):  # tunes the GEMMs that make the gradient and add to it
+        fused(*arguments).backward()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with no_host_sync():
