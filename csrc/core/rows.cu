@@ -11,6 +11,7 @@ namespace fused_wgrad {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kColumnsInThread = 8;
 constexpr int kColumnsInBlock = kThreads * kColumnsInThread;
 constexpr int kPiece = 32;
@@ -107,6 +108,25 @@ __global__ __launch_bounds__(kThreads) void add_runs(RowSums problem, Matrix con
   });
 }
 
+// A warp finds one place's rank, by counting those that go before it.
+__global__ __launch_bounds__(kThreads) void rank_places(const int64_t* __restrict__ places,
+                                                        int count, int64_t* sorted,
+                                                        int64_t* order) {
+  const int own = blockIdx.x * kWarps + warp_index();
+  if (own >= count) return;
+  const int64_t place = places[own];
+  int rank = 0;
+#pragma unroll 8
+  for (int i = lane_index(); i < own; i += kWarpSize) rank += places[i] <= place;
+#pragma unroll 8
+  for (int i = own + lane_index(); i < count; i += kWarpSize) rank += places[i] < place;
+  rank = warp_reduce(rank, Sum{});
+  if (lane_index() == 0) {
+    sorted[rank] = place;
+    order[rank] = own;
+  }
+}
+
 __global__ __launch_bounds__(kThreads) void zero_last_rows(Matrix matrix,
                                                            const int32_t* first_row) {
   const int64_t first = *first_row > 0 ? *first_row : 0;
@@ -117,6 +137,13 @@ __global__ __launch_bounds__(kThreads) void zero_last_rows(Matrix matrix,
 }
 
 }  // namespace
+
+void sort_places(const int64_t* places, int count, int64_t* sorted, int64_t* order,
+                 const Context& context) {
+  const unsigned blocks = ceil_div(count, kWarps);
+  rank_places<<<blocks, kThreads, 0, context.stream>>>(places, count, sorted, order);
+  GPU_CHECK(GPU(GetLastError)());
+}
 
 void add_rows(const RowSums& problem, const Context& context) {
   const int64_t count = problem.rows.rows, width = problem.rows.columns;

@@ -14,6 +14,13 @@ struct RowSums {
   int64_t skipped_place;
 };
 
+// Up to this many, `sort_places` is quicker than a general sort, which takes a dozen launches.
+constexpr int64_t kFewPlaces = 16384;
+
+// A stable sort, in one launch: sorted[i] = places[order[i]]. `count` is from 1 to kFewPlaces.
+void sort_places(const int64_t* places, int count, int64_t* sorted, int64_t* order,
+                 const Context& context);
+
 // Each place's rows are summed in fp32, in a fixed order, and the table is rounded once.
 void add_rows(const RowSums& problem, const Context& context);
 

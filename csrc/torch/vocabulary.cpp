@@ -40,11 +40,21 @@ void bound_cross_entropy_backward(const Tensor& logits, const Tensor& targets,
                          grad_losses.const_data_ptr<float>(), grad_losses.stride(0), call.context);
 }
 
+std::tuple<Tensor, Tensor> sorted_with_order(const Tensor& places, const Context& context) {
+  if (places.numel() > kFewPlaces)
+    return places.sort(/*stable=*/std::optional<bool>(true), /*dim=*/0, /*descending=*/false);
+  const Tensor sorted = places.new_empty(places.sizes()), order = places.new_empty(places.sizes());
+  sort_places(places.const_data_ptr<int64_t>(), places.numel(), sorted.data_ptr<int64_t>(),
+              order.data_ptr<int64_t>(), context);
+  return {sorted, order};
+}
+
 void bound_add_rows(const Tensor& rows, const Tensor& table, const Tensor& places,
-                    const Tensor& order, int64_t skipped_place) {
+                    int64_t skipped_place) {
   const Call call(table.device());
   const Tensor resolved = with_rows(rows);
-  add_rows({matrix_of(resolved), matrix_of(table), places.const_data_ptr<int64_t>(),
+  const auto [sorted, order] = sorted_with_order(places.to(at::kLong).contiguous(), call.context);
+  add_rows({matrix_of(resolved), matrix_of(table), sorted.const_data_ptr<int64_t>(),
             order.const_data_ptr<int64_t>(), skipped_place},
            call.context);
   mark_written(table);

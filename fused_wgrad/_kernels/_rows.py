@@ -27,12 +27,10 @@ def add_rows(
         table.zero_()
     if rows.numel() == 0 or table.numel() == 0:
         return
-    places, order = places.long().sort(stable=True)
     if _extension.serves(rows) and _extension.takes(table) and not internals.is_zero_tensor(rows):
-        _extension.load().add_rows(
-            rows, table, places.contiguous(), order.contiguous(), skipped_place
-        )
+        _extension.load().add_rows(rows, table, places, skipped_place)
     else:
+        places, order = places.long().sort(stable=True)
         _add_sorted_rows(rows[order], places, table, skipped_place)
 
 

@@ -44,9 +44,7 @@ def test_generation_and_saving_are_stocks(tmp_path):
 
 
 UNPICKLE = """
-import math
-import pickle
-import re, sys, torch
+import pickle, sys, torch
 model, ids = pickle.load(sys.stdin.buffer), torch.ones(1, 4, dtype=torch.int64)
 output = model(ids, labels=ids)
 output.loss.backward()
@@ -56,7 +54,9 @@ assert model.model.layers[0].mlp.experts.config._experts_implementation == "fuse
 
 
 def test_a_pickle_trains_in_another_process():
-    model = copy.deepcopy(fw.convert(small_model("mixtral"), fuse_loss=True))
+    # An unpickled stock model cannot find its router logits in transformers 5.17.
+    model = small_model("mixtral", output_router_logits=False)
+    model = copy.deepcopy(fw.convert(model, fuse_loss=True))
     subprocess.run([sys.executable, "-c", UNPICKLE], input=pickle.dumps(model), check=True)
 
 
