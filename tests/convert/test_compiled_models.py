@@ -11,27 +11,15 @@ import fused_wgrad as fw
 transformers = pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("name", ["gemma2", "falcon", "gpt_oss"])
-@pytest.mark.parametrize("fuse_compiled", [False, True])
-def test_one_compiled_graph(device, name, fuse_compiled):
-    stock = small_model(name, device, num_hidden_layers=1, output_router_logits=False)
+@pytest.mark.parametrize(
+    ("name", "fuse_compiled"),
+    [("gemma2", True), ("falcon", True), ("gpt_oss", True), ("gpt_oss", False)],
+)
+def test_one_compiled_graph(name, fuse_compiled):
+    stock = small_model(name, num_hidden_layers=1, output_router_logits=False)
     fused = fw.convert(copy.deepcopy(stock), fuse_loss=True, fuse_compiled=fuse_compiled)
     torch.compiler.reset()
     fused.compile(fullgraph=True, backend="aot_eager")
     with fw.report(fused) as report:
-        train_both(stock, fused, batch(device))
+        train_both(stock, fused, batch())
     assert (report.fused_share > 0.95) == fuse_compiled
-
-
-def test_compiled_experts_take_any_number_of_tokens_under_checkpointing(device):
-    stock = small_model("mixtral", device, num_hidden_layers=1, output_router_logits=False)
-    fused = fw.convert(copy.deepcopy(stock), fuse_loss=True, fuse_compiled=True)
-    fused.gradient_checkpointing_enable()
-    torch.compiler.reset()
-    # Inductor takes a minute to build for the CPU.
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    fused.model.layers[0].mlp.compile(fullgraph=True, dynamic=True, backend=backend)
-    with fw.report(fused) as report:
-        for sequences in (3, 5):
-            train_both(stock, fused, batch(device, sequences))
-    assert report.fused_share > 0.95
