@@ -14,6 +14,7 @@ import fused_wgrad as fw
 
 from . import timing
 from .table import Table
+from .whole_step import kernel_times
 
 # Vocabulary, hidden size and tokens.
 HEADS = [(128256, 4096, 8192), (128256, 2048, 2048), (151936, 2048, 8192)]
@@ -114,17 +115,26 @@ def _embedding_passes(vocabulary: int, hidden: int, tokens: int) -> dict[str, Pa
     return passes
 
 
-def _embeddings() -> Table:
-    table = Table("Embedding", "ms", rivals=["stock", "dense"])
+def _gpu_milliseconds(run: Pass, calls: int) -> float:
+    return (
+        sum(elapsed for _, elapsed in kernel_times(lambda: [run() for _ in range(calls)])) / calls
+    )
+
+
+def _embeddings() -> list[Table]:
+    wall = Table("Embedding, wall time", "ms", rivals=["stock", "dense"])
+    gpu = Table("Embedding, the GPU's time", "ms", rivals=["stock", "dense"])
     for shape in EMBEDDINGS:
-        table.rows[" x ".join(map(str, shape))] = _milliseconds(_embedding_passes(*shape), calls=10)
-    table.notes.append("`dense` is stock's bf16 gradient of the whole table, added to an fp32 one")
-    return table
+        label, passes = " x ".join(map(str, shape)), _embedding_passes(*shape)
+        wall.rows[label] = _milliseconds(passes, calls=20)
+        gpu.rows[label] = {name: _gpu_milliseconds(run, calls=5) for name, run in passes.items()}
+    wall.notes.append("`dense` is stock's bf16 gradient of the whole table, added to an fp32 one")
+    return [wall, gpu]
 
 
 def run() -> list[Table]:
     return [
         *_heads("Head and loss", HEADS),
         *_heads("Head and loss with an odd vocabulary", ODD_HEADS),
-        _embeddings(),
+        *_embeddings(),
     ]

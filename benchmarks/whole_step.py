@@ -103,10 +103,10 @@ def random_batches(name: str, tokens: int, count: int) -> Tensor:
     return torch.randint(MODELS[name]["vocab_size"], shape, device="cuda")
 
 
-def kernel_times(step: Step, batches: Tensor) -> list[tuple[str, float]]:
-    """The name and milliseconds of all that a step runs on the GPU."""
+def kernel_times(run: Callable[[], object]) -> list[tuple[str, float]]:
+    """The name and milliseconds of all that a call runs on the GPU."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step(batches)
+        run()
         torch.cuda.synchronize()
     # The raw events: `profile.events()` takes seconds to arrange them.
     assert profile.profiler is not None and profile.profiler.kineto_results is not None
@@ -127,7 +127,7 @@ def measure(step: Step, batches: Tensor) -> Measures:
         torch.cuda.synchronize()
         walls.append((time.perf_counter() - start) * 1e3)
     peak = torch.cuda.max_memory_allocated() / 1e9
-    gpu = sum(elapsed for _, elapsed in kernel_times(step, batches))
+    gpu = sum(elapsed for _, elapsed in kernel_times(lambda: step(batches)))
     return Measures(gpu, min(walls), peak, first_loss)
 
 
