@@ -32,7 +32,7 @@ def _look_up(layer: Embedding, ids: Tensor) -> Tensor:
     trains = is_tensor and weight.requires_grad and weight.is_floating_point()
     if trains and unfused_option(layer) is None:
         if is_eager_call(ids, weight):
-            return _FusedEmbedding.apply(ids, weight, layer.padding_idx)
+            return _apply_fused(ids, weight, layer.padding_idx)
         if is_compiled_call(ids, weight) and (fuse or _compiled.would_round(weight)):
             return _CompiledEmbedding.apply(ids, weight, layer.padding_idx, fuse)
     return nn.Embedding.forward(layer, ids)
@@ -75,6 +75,10 @@ class _FusedEmbedding(torch.autograd.Function):
         with Destination(weight, ctx.next_functions[1][0], grad_output) as to:
             to.add_with(*_gradient(ids, grad_output, len(weight), padding_idx), partial=True)
         return None, to.result, None
+
+
+# Function.apply first looks for torch.func's wrappers, which is_eager_call has ruled out.
+_apply_fused = super(torch.autograd.Function, _FusedEmbedding).apply  # type: ignore[misc]
 
 
 class _CompiledEmbedding(torch.autograd.Function):
