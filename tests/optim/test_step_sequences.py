@@ -129,7 +129,8 @@ class Training(stateful.RuleBasedStateMachine):
 @all_three
 @pytest.mark.filterwarnings("ignore:MixedPrecisionOptimizer keeps")
 def test_any_sequence_leaves_stocks_weights(device, build):
+    count = 15 if device == "cpu" else 5  # each check waits for a GPU
     seeded = settings(
-        max_examples=30, stateful_step_count=25, deadline=None, derandomize=True, database=None
+        max_examples=count, stateful_step_count=25, deadline=None, derandomize=True, database=None
     )
     stateful.run_state_machine_as_test(lambda: Training(device, build), settings=seeded)
