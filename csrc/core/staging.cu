@@ -79,10 +79,45 @@ __global__ __launch_bounds__(kThreads) void add_product(Matrix product, Matrix m
   });
 }
 
+// The same for rows of whole, aligned vectors, with a thread for each vector.
+__global__ __launch_bounds__(kThreads) void add_product_by_vectors(Matrix product, Matrix main_grad,
+                                                                   bool overwrite) {
+  with_type(main_grad.dtype, [&](auto element) {
+    using T = decltype(element);
+    constexpr int kSize = Vector<T>::kSize, kFloats = Vector<float>::kSize;
+    const int64_t column = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kSize;
+    if (column >= main_grad.columns) return;
+    for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < main_grad.rows;
+         row += gridDim.y * blockDim.y) {
+      const auto* from = reinterpret_cast<const uint4*>(static_cast<const float*>(product.data) +
+                                                        row * product.row_stride + column);
+      auto* to = reinterpret_cast<uint4*>(static_cast<T*>(main_grad.data) +
+                                          row * main_grad.row_stride + column);
+      Vector<T> vector = unpack<T>(overwrite ? uint4{} : *to);
+#pragma unroll
+      for (int first = 0; first < kSize; first += kFloats) {
+        const Vector<float> sums = unpack<float>(from[first / kFloats]);
+#pragma unroll
+        for (int i = 0; i < kFloats; ++i) {
+          T& value = vector.values[first + i];
+          value = static_cast<T>(sums.values[i] + static_cast<float>(value));
+        }
+      }
+      *to = pack(vector);
+    }
+  });
+}
+
 void unstage_product(const Matrix& product, const Matrix& main_grad, bool overwrite,
                      gpu::Stream stream) {
-  const Launch launch(main_grad.rows, ceil_div(main_grad.columns, kAddsPerThread));
-  add_product<<<launch.grid, launch.block, 0, stream>>>(product, main_grad, overwrite);
+  const int64_t in_vector = kVectorBytes / size_of(main_grad.dtype);
+  if (main_grad.has_aligned_rows() && main_grad.columns % in_vector == 0) {
+    const Launch launch(main_grad.rows, main_grad.columns / in_vector);
+    add_product_by_vectors<<<launch.grid, launch.block, 0, stream>>>(product, main_grad, overwrite);
+  } else {
+    const Launch launch(main_grad.rows, ceil_div(main_grad.columns, kAddsPerThread));
+    add_product<<<launch.grid, launch.block, 0, stream>>>(product, main_grad, overwrite);
+  }
   GPU_CHECK(GPU(GetLastError)());
 }
 

@@ -120,7 +120,7 @@ def test_what_the_kernel_cannot_take_is_declined(terms, columns, dtype):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("device", PLACES)
-@pytest.mark.parametrize("vectors", [1, 511, 512, 900, 150_001])
+@pytest.mark.parametrize("vectors", [1, 480, 900, 600_001])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_copies_and_sums_reach_the_last_element_and_no_further(device, vectors, dtype):
     terms = randn(5, 8 * vectors, dtype=dtype, device=device)

@@ -166,7 +166,7 @@ def test_one_gemm_whose_graph_follows_new_routing_with_the_same_bits():
             input, grad_output, main_grad, offs, overwrite=True, sq_norm=sq_norm
         )
 
-    assert sum("wgrad_gemm" in name for name in kernels_launched(run)) == 1
+    assert sum("sm90::gemm" in name for name in kernels_launched(run)) == 1
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()

@@ -23,22 +23,6 @@ CUtensorMap map_chunks(const Matrix& whole, int chunks, int box_rows) {
   return map_slabs({first, first.rows * first.row_stride, chunks}, box_rows);
 }
 
-// A 16-bit tile cannot be cut along its terms, so only more narrow tiles can fill the last wave.
-Schedule schedule_of_chunk(const ChunkedProblem& problem, const Context& context) {
-  const int clusters = usable_clusters(problem.sm_margin, context);
-  const auto with_narrow = [&](int tiles) {
-    return whole_tiles(problem.rows.rows / problem.chunks, problem.product.columns,
-                       problem.rows.columns, tiles);
-  };
-  const auto narrow_in = [](const Schedule& it) { return it.column_tiles - it.wide_tiles; };
-  const auto time_of = [&](const Schedule& it) {
-    const double mean_tile = (it.wide_tiles * kWideTime + narrow_in(it)) / it.column_tiles;
-    return ceil_div(int64_t{problem.chunks} * it.tiles(), clusters) * mean_tile;
-  };
-  const Schedule widest = with_narrow(0), next = with_narrow(narrow_in(widest) + 1);
-  return time_of(next) < time_of(widest) ? next : widest;
-}
-
 ChunkParameters parameters_of(const ChunkedProblem& problem, const Matrix& own,
                               const Context& context) {
   ChunkParameters parameters{};
@@ -49,7 +33,10 @@ ChunkParameters parameters_of(const ChunkedProblem& problem, const Matrix& own,
   parameters.output.rows = own.rows;
   parameters.output.columns = problem.product.columns;
   parameters.output.overwrite = true;
-  parameters.schedule = schedule_of_chunk(problem, context);
+  parameters.wide = whole_tiles(own.rows, problem.product.columns, own.columns);
+  parameters.narrow = whole_tiles(own.rows, problem.product.columns, own.columns, kAllNarrow);
+  parameters.wide_chunks = wide_chunks(parameters.wide, parameters.narrow, problem.chunks,
+                                       usable_clusters(problem.sm_margin, context));
   parameters.bias = problem.bias;
   parameters.chunks = problem.chunks;
   parameters.first_chunk = problem.first_chunk;
@@ -68,7 +55,7 @@ void run(const ChunkedProblem& problem, const ChunkParameters& parameters, const
   const auto gemm = problem.rows.dtype == DType::kBFloat16
                         ? gemm_for<DType::kBFloat16>(problem.matrix)
                         : gemm_for<DType::kFloat16>(problem.matrix);
-  const int64_t tiles = int64_t{problem.chunks} * parameters.schedule.tiles();
+  const int64_t tiles = int64_t{problem.chunks} * parameters.narrow.tiles();
   gemm(parameters, std::min<int64_t>(usable_clusters(problem.sm_margin, context), tiles), context);
 }
 
@@ -90,7 +77,7 @@ int multiply_and_announce_chunks(const ChunkedProblem& problem, const Context& c
       parameters_of(problem, chunk_of(problem.rows, problem.chunks, problem.first_chunk), context);
   parameters.stored = problem.state;
   run(problem, parameters, context);
-  return parameters.schedule.tiles() * kSignalsPerTile;
+  return parameters.wide.row_tiles * parameters.output.columns;
 }
 
 }  // namespace fused_wgrad::sm90

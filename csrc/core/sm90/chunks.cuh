@@ -9,12 +9,17 @@ namespace fused_wgrad::sm90 {
 struct ChunkParameters {
   CUtensorMap left, right, own;
   Output output;
-  Schedule schedule;  // of one chunk
+  Schedule wide, narrow;  // of one chunk
+  int wide_chunks;        // the first so many; the others have narrow tiles
   const void* bias;
   int chunks, first_chunk, first_place;
   const int* arrived;  // null where all rows are there
   int* stored;         // null where nobody waits for the product
   int* tiles_taken;    // for each chunk, in the order of work
+
+  constexpr const Schedule& schedule_at(int position) const {
+    return position < wide_chunks ? wide : narrow;
+  }
 };
 
 // A tile is taken only once its chunk is there, so a cluster may stop at any time and owe nothing.
@@ -25,7 +30,8 @@ class ChunkUnits {
   __device__ explicit ChunkUnits(const ChunkParameters& parameters) : parameters_(parameters) {
     // Nobody starts on the last chunk while a tile of another is left.
     const int taken = uniform(load_and_acquire(parameters.tiles_taken + parameters.chunks - 1));
-    position_ = taken >= parameters.schedule.tiles() ? parameters.chunks : 0;
+    position_ =
+        taken >= parameters.schedule_at(parameters.chunks - 1).tiles() ? parameters.chunks : 0;
   }
 
   __device__ Unit take(int) {
@@ -34,8 +40,9 @@ class ChunkUnits {
       if (!has_arrived(place)) break;
       const int tile =
           uniform(lane_index() == 0 ? atomicAdd(parameters_.tiles_taken + position_, 1) : 0);
-      if (tile >= parameters_.schedule.tiles()) continue;
-      Unit unit = parameters_.schedule.unit(tile);
+      const Schedule& schedule = parameters_.schedule_at(position_);
+      if (tile >= schedule.tiles()) continue;
+      Unit unit = schedule.unit(tile);
       unit.slab = place;
       unit.chunk = counted_down(parameters_.first_chunk);
       return unit;
@@ -58,8 +65,9 @@ class ChunkUnits {
   int position_, last_seen_ = 0;
 };
 
-// Each warp of a tile's two consumers counts once in its chunk's signal.
-constexpr int kSignalsPerTile = kClusterBlocks * kWarpgroupWarps;
+// Each of a tile's warps adds its share of the tile's columns to the chunk's signal.
+constexpr int kWarpsPerTile = kClusterBlocks * kWarpgroupWarps;
+static_assert(kVectorBytes / 2 % kWarpsPerTile == 0);
 
 template <typename Tile, typename Element>
 class StoreChunk : public AddToOutput<Tile, Element> {
@@ -75,7 +83,8 @@ class StoreChunk : public AddToOutput<Tile, Element> {
     if (parameters_.stored != nullptr && is_elected()) {
       wait_for_stores_to_land();
       order_global_transfers();
-      add_and_release(parameters_.stored + unit.slab, 1);
+      const int columns = min(unit.columns, parameters_.output.columns - unit.column);
+      add_and_release(parameters_.stored + unit.slab, columns / kWarpsPerTile);
     }
   }
 
@@ -103,7 +112,7 @@ struct Chunks {
   static constexpr DType kType = kType_;
   static constexpr bool kRunsBesideTransfers = true;
   using Parameters = ChunkParameters;
-  using Tile = TileOf<kBoxFeatures, Lies::kTermsInARow, kMatrix>;
+  using Tile = TileOf<kBoxFeatures, Lies::kTermsInARow, kMatrix, 2>;
   using Units = ChunkUnits;
   using Epilogue = StoreChunk<Tile, Element>;
   using RowSums = NoRowSums;

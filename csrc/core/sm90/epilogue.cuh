@@ -26,6 +26,7 @@ struct Output {
 
 template <typename Tile, typename Element>
 class AddToOutput {
+  static constexpr int kBuffers = Tile::kBuffers;
   // Where memory limits the kernel, L2's additions miss the cache more slowly than fetches do.
   static constexpr int kLeastTermsToAddInL2 = 3072;
   static constexpr int kSliceColumns = kSwizzleBytes / sizeof(Element);

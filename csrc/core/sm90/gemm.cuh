@@ -27,7 +27,7 @@ struct Registers {
 constexpr Registers kAllRegisters{168, 40, 232};
 // A GEMM that runs beside transfers leaves room on each SM for one small block of theirs.
 constexpr Registers kRegistersBesideGuest{160, 32, 224};
-constexpr int kGuestThreads = 128, kGuestRegisters = 32;
+constexpr int kGuestThreads = 128, kGuestRegisters = 32, kGuestSharedBytes = 31 * 1024;
 
 template <typename Work>
 constexpr Registers kRegistersOf =
@@ -180,7 +180,7 @@ __global__ __cluster_dims__(kClusterBlocks, 1, 1)
     for (Barrier& turn : shared.turn) turn.init(kWarpgroupWarps);
   }
   if (warp == -2 && lane_index() < kQueueSlots) shared.posted[lane_index()].init(1);
-  if (warp >= 0 && lane_index() < kBuffers) shared.fetched[warp][lane_index()].init(1);
+  if (warp >= 0 && lane_index() < Work::Tile::kBuffers) shared.fetched[warp][lane_index()].init(1);
   Work::RowSums::prepare(shared.ones);
   publish_barrier_inits();
   publish_shared_writes();

@@ -6,7 +6,7 @@
 namespace fused_wgrad::sm90 {
 
 // Short stages, so that most of the ring is being filled at any time.
-using GradientTile = TileOf<32, Lies::kRowForEachTerm, Lies::kRowForEachTerm>;
+using GradientTile = TileOf<32, Lies::kRowForEachTerm, Lies::kRowForEachTerm, 4>;
 
 struct GradientParameters {
   CUtensorMap left, right;  // grad_output and input

@@ -24,8 +24,9 @@ template <typename Work>
 void launch_gemm(const typename Work::Parameters& parameters, int clusters,
                  const Context& context) {
   constexpr size_t kSharedBytes = sizeof(SharedOf<Work>);
-  // Of an SM's 228 KB, each block takes one for the system: this one, and a guest.
-  static_assert(kSharedBytes <= 226 * 1024);
+  // Of an SM's 228 KB, each block takes one for the system.
+  static_assert(kSharedBytes + (Work::kRunsBesideTransfers ? kGuestSharedBytes + 1024 : 0) <=
+                227 * 1024);
   GPU_CHECK(
       cudaFuncSetAttribute(gemm<Work>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const int blocks = clusters * kClusterBlocks;

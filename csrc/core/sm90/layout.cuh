@@ -16,16 +16,16 @@ constexpr int kHalves = kBlockRows / kMmaRows;   // of a block's rows, an instru
 constexpr int kBoxFeatures = kSwizzleBytes / 2;  // rows or columns of the tile in an operand's box
 constexpr int kRingTerms = 256;
 constexpr int kSliceBytes = kStripRows * kSwizzleBytes;
-constexpr int kBuffers = 4;  // for slices, in each consumer warp
 constexpr int kQueueSlots = 16;
 
 // Each block loads part of every stage for both, which keeps them in step.
 static_assert(kNarrowColumns / kBoxFeatures >= kClusterBlocks);
 
-template <int kStepTerms_, Lies kLeft_, Lies kRight_>
+template <int kStepTerms_, Lies kLeft_, Lies kRight_, int kBuffers_>
 struct TileOf {
   static constexpr int kStepTerms = kStepTerms_;
   static constexpr Lies kLeft = kLeft_, kRight = kRight_;
+  static constexpr int kBuffers = kBuffers_;  // for slices, in each consumer warp
   static constexpr int kStages = kRingTerms / kStepTerms;
   static constexpr int kBoxBytes = kStepTerms * kSwizzleBytes;
 

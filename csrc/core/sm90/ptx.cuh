@@ -197,6 +197,23 @@ __device__ inline void tma_add(const void* box, const CUtensorMap& map, Corner a
       : "memory");
 }
 
+// TMA without a tensor map: bytes that lie side by side.
+__device__ inline void bulk_load(void* buffer, const void* from, int bytes, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(buffer)),
+      "l"(from), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
+__device__ inline void bulk_store(const void* buffer, void* to, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%1], [%0], %2;\n"
+      "cp.async.bulk.commit_group;" ::"r"(shared_address(buffer)),
+      "l"(to), "r"(bytes)
+      : "memory");
+}
+
 // Returns once all but this thread's latest stores have read their boxes.
 template <int kLatest>
 __device__ void wait_for_stores_except() {

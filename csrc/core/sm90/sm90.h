@@ -10,7 +10,7 @@
 
 namespace fused_wgrad::sm90 {
 
-constexpr double kWideTime = 1.4;  // what a wide tile takes, in narrow ones
+constexpr int kAllNarrow = 1 << 30;
 
 // How a layer is cut into units. Any values will do for any layer: they are clamped to fit.
 struct Tiling {
@@ -34,6 +34,10 @@ int usable_clusters(int sm_margin, const Context& context);
 Schedule whole_tiles(int64_t rows, int64_t columns, int64_t terms, int narrow_tiles = 0);
 
 Schedule schedule_for(const WgradProblem& problem, Tiling tiling);
+
+// A 16-bit tile cannot be cut along its terms, so narrow tiles fill the last wave of a product in
+// chunks. This is how many chunks come before those.
+int wide_chunks(const Schedule& wide, const Schedule& narrow, int chunks, int clusters);
 
 // The few tilings that are worth a race, the most promising first.
 std::vector<Tiling> promising_tilings(const WgradProblem& problem, const Context& context);

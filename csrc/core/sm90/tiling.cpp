@@ -1,5 +1,7 @@
 // Which problems the kernel takes, and how it cuts them.
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <tuple>
 
 #include "schedule.h"
@@ -9,7 +11,7 @@
 namespace fused_wgrad::sm90 {
 namespace {
 
-constexpr int kAllNarrow = 1 << 30;
+constexpr double kWideTime = 1.4;  // what a wide tile takes, in narrow ones
 // Over longer ranges the clusters drift apart, and no longer share their operands in L2.
 constexpr int kPassTokens = 4096;
 constexpr int kLeastPieceTokens = 1024;
@@ -99,6 +101,33 @@ Schedule schedule_for(const WgradProblem& problem, Tiling tiling) {
   }
   schedule.tail_tiles = std::clamp(tiling.tail_tiles, 0, schedule.tiles());
   return schedule;
+}
+
+int wide_chunks(const Schedule& wide, const Schedule& narrow, int chunks, int clusters) {
+  // Each tile goes to the cluster that is free first. Few times are distinct, so they are counted.
+  const auto time_with = [&](int wide_ones) {
+    std::map<int, int> free_at{{0, clusters}};
+    const auto take = [&](int tiles, int time) {
+      while (tiles > 0) {
+        const auto first = free_at.begin();
+        const int taken = std::min(tiles, first->second);
+        free_at[first->first + time] += taken;
+        tiles -= taken;
+        if ((first->second -= taken) == 0) free_at.erase(first);
+      }
+    };
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const Schedule& it = chunk < wide_ones ? wide : narrow;
+      take(it.row_tiles * it.wide_tiles, std::lround(10 * kWideTime));
+      take(it.row_tiles * (it.column_tiles - it.wide_tiles), 10);
+    }
+    return free_at.rbegin()->first;
+  };
+  std::pair best{time_with(chunks), 0};
+  for (int last = 1; last <= std::min(chunks, 2); ++last) {
+    best = std::min(best, {time_with(chunks - last), last});
+  }
+  return chunks - best.second;
 }
 
 std::vector<Tiling> promising_tilings(const WgradProblem& problem, const Context& context) {

@@ -15,20 +15,27 @@ __global__ __maxnreg__(kGuestRegisters) void wait_for_signal(const int* signal, 
   if (!wait_until_equal(signal, whole, kTenMinutes)) __trap();
 }
 
-__global__ __maxnreg__(kGuestRegisters) void copy_vectors(uint4* __restrict__ to,
-                                                          const uint4* __restrict__ from,
-                                                          int64_t count) {
-  constexpr int kInFlight = 4, kBatch = kInFlight * kGuestThreads;
-  int64_t at = int64_t{blockIdx.x} * kBatch + threadIdx.x;
-  for (; at + kBatch - kGuestThreads < count; at += gridDim.x * kBatch) {
-    uint4 vectors[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) vectors[i] = __ldcg(from + at + i * kGuestThreads);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) to[at + i * kGuestThreads] = vectors[i];
+// Through shared memory, which holds far more bytes in flight than a guest's registers do. One
+// thread of each warp has a buffer of its own.
+__global__ __maxnreg__(kGuestRegisters) void copy_bytes(char* to, const char* from, int64_t bytes) {
+  constexpr int kWarps = kGuestThreads / kWarpSize, kPiece = kGuestSharedBytes / kWarps - 256;
+  __shared__ alignas(128) char buffers[kWarps][kPiece];
+  __shared__ Barrier landed[kWarps];
+  const int warp = uniform(warp_index());
+  if (!is_elected()) return;
+  landed[warp].init(1);
+  publish_shared_writes();
+  uint32_t parity = 0;
+  for (int64_t at = int64_t{warp * gridDim.x + blockIdx.x} * kPiece; at < bytes;
+       at += gridDim.x * kWarps * kPiece, parity ^= 1) {
+    const int count = min(bytes - at, int64_t{kPiece});
+    wait_for_stores_except<0>();
+    landed[warp].arrive_expecting(count);
+    bulk_load(buffers[warp], from + at, count, landed[warp]);
+    landed[warp].wait(parity);
+    bulk_store(buffers[warp], to + at, count);
   }
-#pragma unroll 1
-  for (; at < count; at += kGuestThreads) to[at] = from[at];
+  wait_for_stores_to_land();
 }
 
 // Terms that are read for the last time must not push those still to be read out of L2.
@@ -68,8 +75,8 @@ void wait_for_chunk(const int* signal, int whole, const Context& context) {
 }
 
 void copy_beside_gemm(void* to, const void* from, int64_t bytes, const Context& context) {
-  launch_guest(copy_vectors, context.usable_sms(0), kGuestThreads, context, static_cast<uint4*>(to),
-               static_cast<const uint4*>(from), bytes / kVectorBytes);
+  launch_guest(copy_bytes, context.usable_sms(0), kGuestThreads, context, static_cast<char*>(to),
+               static_cast<const char*>(from), bytes);
 }
 
 void sum_terms(const Span& total, const void* terms, int count, const Context& context) {
