@@ -20,6 +20,17 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, size_t s
   GPU_CHECK(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+// For kernels that are to share SMs, which must agree on how much of an SM's memory is shared
+// memory. They never start early: the GEMM would take the place of the transfers that it waits for.
+template <typename... Parameters, typename... Arguments>
+void launch_to_share(void (*kernel)(Parameters...), int blocks, int threads, size_t shared_bytes,
+                     const Context& context, const Arguments&... arguments) {
+  GPU_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared));
+  kernel<<<blocks, threads, shared_bytes, context.stream>>>(arguments...);
+  GPU_CHECK(cudaGetLastError());
+}
+
 template <typename Work>
 void launch_gemm(const typename Work::Parameters& parameters, int clusters,
                  const Context& context) {
@@ -31,9 +42,7 @@ void launch_gemm(const typename Work::Parameters& parameters, int clusters,
       cudaFuncSetAttribute(gemm<Work>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const int blocks = clusters * kClusterBlocks;
   if constexpr (Work::kRunsBesideTransfers) {
-    // Started early, it would take the SMs of the transfers that it waits for.
-    gemm<Work><<<blocks, kBlockThreads, kSharedBytes, context.stream>>>(parameters);
-    GPU_CHECK(cudaGetLastError());
+    launch_to_share(gemm<Work>, blocks, kBlockThreads, kSharedBytes, context, parameters);
   } else {
     launch(gemm<Work>, blocks, kBlockThreads, kSharedBytes, context, parameters);
   }

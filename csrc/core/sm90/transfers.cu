@@ -54,29 +54,19 @@ __global__ void sum_vectors(uint4* total, const uint4* terms, int term_count, in
   total[at] = pack(rounded);
 }
 
-// Kernels share an SM only if they agree on how much of its memory is shared memory.
-template <typename... Parameters, typename... Arguments>
-void launch_guest(void (*kernel)(Parameters...), int blocks, int threads, const Context& context,
-                  const Arguments&... arguments) {
-  GPU_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 cudaSharedmemCarveoutMaxShared));
-  kernel<<<blocks, threads, 0, context.stream>>>(arguments...);
-  GPU_CHECK(cudaGetLastError());
-}
-
 }  // namespace
 
 void announce_arrival(int* signal, const Context& context) {
-  launch_guest(raise_signal, 1, 1, context, signal);
+  launch_to_share(raise_signal, 1, 1, 0, context, signal);
 }
 
 void wait_for_chunk(const int* signal, int whole, const Context& context) {
-  launch_guest(wait_for_signal, 1, 1, context, signal, whole);
+  launch_to_share(wait_for_signal, 1, 1, 0, context, signal, whole);
 }
 
 void copy_beside_gemm(void* to, const void* from, int64_t bytes, const Context& context) {
-  launch_guest(copy_bytes, context.usable_sms(0), kGuestThreads, context, static_cast<char*>(to),
-               static_cast<const char*>(from), bytes);
+  launch_to_share(copy_bytes, context.usable_sms(0), kGuestThreads, 0, context,
+                  static_cast<char*>(to), static_cast<const char*>(from), bytes);
 }
 
 void sum_terms(const Span& total, const void* terms, int count, const Context& context) {
