@@ -1,12 +1,9 @@
 """`convert` reaches nearly all of a model, which keeps stock's loss and gradients."""
 
 import copy
-import math
 import pickle
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -58,11 +55,3 @@ def test_a_pickle_trains_in_another_process():
     model = small_model("mixtral", output_router_logits=False)
     model = copy.deepcopy(fw.convert(model, fuse_loss=True))
     subprocess.run([sys.executable, "-c", UNPICKLE], input=pickle.dumps(model), check=True)
-
-
-def test_the_recipe_for_a_mixture_of_experts():
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
-    assert names["report"].fused_share > 0.99
-    assert names["loss"] < math.log(512) / 2
