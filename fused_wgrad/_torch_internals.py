@@ -7,6 +7,7 @@ The `torch._foreach_*` operators are documented, and are not listed.
 
 import contextlib
 import functools
+import importlib
 import operator
 import sys
 import warnings
@@ -210,10 +211,32 @@ def is_checkpoint_asking_for_state() -> bool:
 _ordered_effect = _find("_library.effects.EffectType.ORDERED")
 
 
+def load_symmetric_memory() -> Any:
+    """Buffers that other ranks can read. Importing it takes long, and only one transport does."""
+    return importlib.import_module("torch.distributed._symmetric_memory")
+
+
+_find("nn.utils.clip_grad._clip_grads_with_norm_")
+
+
+def replace_clipping(clip: Callable[..., None]) -> None:
+    """`clip_grad_norm_` looks the private name up on each call, however it was itself imported."""
+    torch.nn.utils.clip_grad._clip_grads_with_norm_ = clip
+    torch.nn.utils.clip_grads_with_norm_ = clip
+
+
 def keep_in_graph(operator: Any) -> None:
     """Makes the compiler neither drop, merge nor reorder an operator that returns nothing."""
     if not missing:
         operator.register_effect(_ordered_effect)
+
+
+def keep_out_of_cuda_graphs(operator: str) -> None:
+    """While tracing: Inductor overlooks `cudagraph_unsafe` on an operator with an effect."""
+    config = sys.modules.get("torch._inductor.config")
+    listed = getattr(config, "custom_should_partition_ops", None)
+    if listed is not None and operator not in listed:
+        listed.append(operator)
 
 
 def asked_once_by_dynamo(question: Question) -> Question:

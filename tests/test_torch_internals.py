@@ -175,6 +175,21 @@ def test_the_architectures_are_those_of_the_build():
     assert ("sm_" in (internals.built_architectures() or "")) == (torch.version.cuda is not None)
 
 
+def test_clipping_goes_through_one_function():
+    stock, calls = nn.utils.clip_grads_with_norm_, []
+    internals.replace_clipping(lambda *arguments: calls.append(arguments[1]))
+    try:
+        nn.utils.clip_grad_norm_(torch.ones(1), 3.0)
+    finally:
+        internals.replace_clipping(stock)
+    assert calls == [3.0]
+
+
+def test_symmetric_memory_can_be_made_and_shared():
+    module = internals.load_symmetric_memory()
+    assert callable(module.empty) and callable(module.rendezvous)
+
+
 def test_grouped_mm_takes_each_groups_end():
     rows, matrices = torch.ones(16, 8).bfloat16(), torch.ones(2, 8, 8).bfloat16()
     matrices[1] = 2
@@ -235,6 +250,15 @@ def test_the_compiler_keeps_an_effect_and_skips_what_is_hidden():
     internals.hide_from_dynamo(hidden)
     torch.compile(hidden, backend="eager")(torch.ones(1))
     assert calls == ["effect", False, False]
+
+
+def test_inductor_lists_the_operators_that_end_a_cuda_graph():
+    from torch._inductor import config
+
+    with config.patch(custom_should_partition_ops=[]):
+        for _ in range(2):
+            internals.keep_out_of_cuda_graphs("fused_wgrad_test::note")
+        assert config.custom_should_partition_ops == ["fused_wgrad_test::note"]
 
 
 def test_exporting_is_told_from_compiling():

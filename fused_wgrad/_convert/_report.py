@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch_internals as internals
 from .._build._extension import PLAIN_TYPES
@@ -83,7 +82,7 @@ class Report:
             self._seen[id(parameter)] = parameter, name
             self._sizes.setdefault(name, parameter.numel())
             # A hook on the tensor would itself keep the gradient from being fused.
-            node = get_gradient_edge(parameter).node
+            node = _routes.accumulator_of(parameter)
             hook = functools.partial(self._note_autograd, name, parameter)
             self._hooks.enter_context(node.register_prehook(hook))
             self._hooks.callback(lambda _: None, node)  # the parameter holds its node only weakly

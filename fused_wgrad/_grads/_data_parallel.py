@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._torch_internals import base_of
 from . import _gradients, _ledger
 
 
@@ -37,10 +38,10 @@ class Averager:
         by_base: dict[int, list[Tensor]] = defaultdict(list)
         for parameter in self.parameters:
             main_grad = parameter.main_grad  # type: ignore[attr-defined]
-            by_base[id(main_grad._base)].append(main_grad)
+            by_base[id(base_of(main_grad))].append(main_grad)
         buffers = []
         for views in by_base.values():
-            base = views[0]._base
+            base = base_of(views[0])
             if base is not None and base.numel() == sum(map(_gradients.padded_size, views)):
                 buffers.append(base)
             else:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._build import _extension
 from .._kernels import _checks
-from .._torch_internals import post_accumulate_hooks
+from .._torch_internals import post_accumulate_hooks, replace_clipping
 from . import _ddp, _ledger, _threads, _wide, _writes
 
 # Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
@@ -130,8 +130,7 @@ def _guard_torch() -> None:
     """
     register_optimizer_step_pre_hook(_refuse_bare_optimizer)
     stock_zero_grad = nn.Module.zero_grad
-    # clip_grad_norm_ looks this up on each call, however it was itself imported.
-    stock_clip = nn.utils.clip_grad._clip_grads_with_norm_
+    stock_clip = nn.utils.clip_grads_with_norm_
 
     @functools.wraps(stock_zero_grad)
     def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
@@ -151,8 +150,7 @@ def _guard_torch() -> None:
         stock_clip(parameters, max_norm, *arguments, **keywords)
 
     nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
-    nn.utils.clip_grad._clip_grads_with_norm_ = clip
-    nn.utils.clip_grads_with_norm_ = clip  # the same function's public name
+    replace_clipping(clip)
 
 
 def _is_hidden(parameter: Tensor) -> bool:

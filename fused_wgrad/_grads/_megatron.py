@@ -9,9 +9,9 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from .._torch_internals import running_pass, storage_users, version_of
+from ._routes import accumulator_of
 
 # For each kind of parameter: buffers of zeros, each with its storage's use count when idle.
 _placeholders: dict[tuple[object, ...], list[tuple[Tensor, int]]] = defaultdict(list)
@@ -94,7 +94,7 @@ class _Uses:
 
 def _uses_of(parameter: Tensor) -> _Uses:
     # Kept on the accumulator: an attribute of the parameter would be pickled with it.
-    accumulator = get_gradient_edge(parameter).node
+    accumulator = accumulator_of(parameter)
     metadata: dict[str, _Uses] = accumulator.metadata  # type: ignore[assignment]
     uses = metadata.get(__name__)
     if uses is None:

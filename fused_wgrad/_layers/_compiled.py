@@ -16,16 +16,32 @@ from torch.library import CustomOpDef, custom_op
 from .._build import _extension
 from .._grads import _megatron, _wide
 from .._grads._destination import Destination, Formula, Kernel, Node
-from .._torch_internals import keep_in_graph, running_node, running_pass, storage_id
+from .._torch_internals import (
+    keep_in_graph,
+    keep_out_of_cuda_graphs,
+    running_node,
+    running_pass,
+    storage_id,
+)
 
 _NEEDS = "fuse_compiled=True needs a plain backward()"
 
 
-def backward_operator(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
-    """For one that adds to gradients: it is never dropped or merged, nor put in a CUDA graph."""
+def backward_operator(
+    name: str, fake: Callable[..., Any] = lambda *_: None
+) -> Callable[[Callable[..., Any]], CustomOpDef]:
+    """For one that adds to gradients: it is never dropped or merged, nor put in a CUDA graph.
+
+    `fake` makes empty tensors like its results, if it has any.
+    """
+
+    def traced(*arguments: Any) -> Any:
+        keep_out_of_cuda_graphs(name)
+        return fake(*arguments)
 
     def define(body: Callable[..., Any]) -> CustomOpDef:
         operator = custom_op(name, body, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+        operator.register_fake(traced)
         keep_in_graph(operator)
         return operator
 

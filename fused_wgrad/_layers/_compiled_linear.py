@@ -79,10 +79,14 @@ def _linear_backward(
         to_weight.add_product(input, grad_output, to_bias, transposed=transposed)
 
 
-_linear_backward.register_fake(lambda *_: None)
+def _like_parameters(
+    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    for_bias = weight.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+    return weight.new_empty(weight.shape), for_bias
 
 
-@backward_operator("fused_wgrad::linear_gradients")
+@backward_operator("fused_wgrad::linear_gradients", _like_parameters)
 @torch.no_grad()
 def _linear_gradients(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
@@ -107,11 +111,3 @@ def _linear_gradients(
         if gradient is not None:
             hand_to_autograd(node, gradient)
     return outputs[0].zero_(), outputs[1].zero_()
-
-
-@_linear_gradients.register_fake
-def _like_parameters(
-    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-) -> tuple[Tensor, Tensor]:
-    for_bias = weight.new_empty(0) if bias is None else bias.new_empty(bias.shape)
-    return weight.new_empty(weight.shape), for_bias

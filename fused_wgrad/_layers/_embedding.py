@@ -101,16 +101,15 @@ class _CompiledEmbedding(torch.autograd.Function):
         return None, None if ctx.fuse else output, None, None
 
 
-@_compiled.backward_operator("fused_wgrad::embedding_backward")
+def _like_output(
+    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
+) -> Tensor:
+    return _compiled.graph_output(weight, grad_output, fuse)
+
+
+@_compiled.backward_operator("fused_wgrad::embedding_backward", _like_output)
 def _embedding_backward(
     ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
 ) -> Tensor:
     gradient = _gradient(ids, grad_output, len(weight), padding_idx)
     return _compiled.deliver(weight, grad_output, *gradient, fuse, partial=True)
-
-
-@_embedding_backward.register_fake
-def _(
-    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
-) -> Tensor:
-    return _compiled.graph_output(weight, grad_output, fuse)

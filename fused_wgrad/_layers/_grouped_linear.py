@@ -321,7 +321,19 @@ def _products(input: Tensor, grad_output: Tensor, offs: Tensor, transposed: bool
 _products.register_fake(_empty_products)
 
 
-@_compiled.backward_operator("fused_wgrad::grouped_linear_backward")
+def _like_outputs(
+    input: Tensor,
+    grad_output: Tensor,
+    offs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    fuse: bool,
+) -> tuple[Tensor, ...]:
+    return tuple(_compiled.graph_output(each, grad_output, fuse) for each in (weight, bias))
+
+
+@_compiled.backward_operator("fused_wgrad::grouped_linear_backward", _like_outputs)
 def _backward(
     input: Tensor,
     grad_output: Tensor,
@@ -337,16 +349,3 @@ def _backward(
         _compiled.deliver(weight, grad_output, *of_weight, fuse, in_parts=in_fp32),
         _compiled.deliver(bias, grad_output, *_bias_gradient(grad_output, offs), fuse),
     )
-
-
-@_backward.register_fake
-def _(
-    input: Tensor,
-    grad_output: Tensor,
-    offs: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    transposed: bool,
-    fuse: bool,
-) -> tuple[Tensor, ...]:
-    return tuple(_compiled.graph_output(each, grad_output, fuse) for each in (weight, bias))

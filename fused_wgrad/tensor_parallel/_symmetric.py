@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._kernels._chunked import copy_beside_gemm
+from .._torch_internals import load_symmetric_memory
 
 Handle = Any  # torch's _SymmetricMemory
 
@@ -44,8 +45,7 @@ def register(size: int, device: torch.device, group: "dist.ProcessGroup") -> tup
             "forward and backward once before capturing"
         )
     try:
-        import torch.distributed._symmetric_memory as symmetric_memory
-
+        symmetric_memory = load_symmetric_memory()
         memory = symmetric_memory.empty(size, dtype=torch.uint8, device=device)
         # Torch clears the barriers' flags on another stream, and peers may signal at once.
         torch.cuda.synchronize(device)

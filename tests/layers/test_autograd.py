@@ -459,6 +459,8 @@ def test_a_hooked_gradient_is_not_rounded_on_its_way_to_fp32(device, attached):
 def test_a_converted_model_can_be_exported(how):
     model = fw.convert(nn.Sequential(nn.Linear(4, 4), nn.ReLU()).bfloat16(), grad_dtype=FP32)
     input = randn(2, 4, dtype=BF16)
+    if how == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     if "export" in how:
         exported = torch.export.export(model, (input,), strict="strict" in how).module()
         assert "fused_wgrad" not in exported.code

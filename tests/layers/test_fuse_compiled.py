@@ -1,0 +1,99 @@
+"""`fuse_compiled=True`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fused_wgrad as fw
+
+from helpers import BF16, FP32, assert_matches, assert_norm, exact_norm, product, randn
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    torch.compiler.reset()
+
+
+def compiled(model, backend="aot_eager"):
+    return torch.compile(model, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("aot_eager", BF16), ("aot_eager", FP32), ("inductor", BF16)], ids=str
+)
+def test_fuse_compiled_never_rounds_to_16_bits(device, backend, dtype):
+    layer = fw.convert(nn.Linear(64, 32, device=device, dtype=dtype), fuse_compiled=True)
+    optimizer = fw.MixedPrecisionOptimizer(torch.optim.SGD(layer.parameters()))
+    layer.weight.main_grad.fill_(torch.nan)
+    optimizer.zero_grad(lazy=True)
+    inputs, grad_outputs = (randn(3, 50, n, dtype=BF16, device=device) for n in (64, 32))
+    run = compiled(layer, backend)
+    with torch.autocast(device, BF16, enabled=dtype is FP32):
+        outputs = [run(input.to(dtype)) for input in inputs]
+    with fw.track_norm(layer.parameters()) as norm:
+        for output, grad_output in zip(outputs, grad_outputs, strict=True):
+            output.backward(grad_output)
+    assert_matches(layer.weight.main_grad, product(inputs, grad_outputs))
+    assert_matches(layer.bias.main_grad, grad_outputs.double().sum((0, 1)))
+    assert_norm(norm.total, exact_norm(p.main_grad for p in layer.parameters()))
+
+
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("checkpointed", ["no", "inside", "outside"])
+def test_fuse_compiled_has_stocks_gradients(device, checkpointed, attached):
+    layers = nn.Linear(8, 8), nn.ReLU(inplace=True), nn.LayerNorm(8), nn.Linear(8, 8, bias=False)
+    stock = nn.Sequential(*layers, layers[0]).to(device)
+    fused = fw.convert(copy.deepcopy(stock), fuse_compiled=True)
+    if attached:
+        fw.attach_main_grads(fused.parameters())
+    inner = compiled(fused)
+    run = {
+        "no": inner,
+        "inside": compiled(lambda input: checkpoint(fused, input, use_reentrant=False)),
+        "outside": lambda input: checkpoint(inner, input, use_reentrant=False),
+    }[checkpointed]
+    input, results = randn(2, 5, 8, device=device), []
+    for model in (stock, run):
+        leaf = input.clone().requires_grad_()
+        for _ in range(2):
+            model(leaf).square().sum().backward()
+        results.append(leaf.grad)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
+        gradient = ours.main_grad if attached else ours.grad
+        torch.testing.assert_close(gradient, theirs.grad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fuse_compiled", [False, True])
+def test_the_compilers_cuda_graphs_lose_no_micro_batch(fuse_compiled):
+    layer = nn.Linear(16, 16, device="cuda", dtype=BF16)
+    fw.convert(layer, grad_dtype=FP32, fuse_compiled=fuse_compiled)
+    run = torch.compile(layer, mode="reduce-overhead")
+    for _ in range(3):
+        inputs, grad_outputs = randn(2, 3, 64, 16, dtype=BF16, device="cuda")
+        for input, grad_output in zip(inputs, grad_outputs, strict=True):
+            torch.compiler.cudagraph_mark_step_begin()
+            run(input).backward(grad_output)
+        assert_matches(layer.weight.grad, product(inputs, grad_outputs))
+        layer.zero_grad()
+
+
+def test_fuse_compiled_says_what_it_needs(device):
+    layer = fw.convert(nn.Linear(8, 4, device=device), fuse_compiled=True)
+    run, input = compiled(layer), randn(5, 8, device=device).requires_grad_()
+    flat = fw.attach_main_grads(layer.parameters())
+    torch.autograd.grad(run(input).sum(), input)
+    with pytest.raises(RuntimeError, match=r"a plain backward\(\)"):
+        torch.autograd.grad(run(input).sum(), layer.weight)
+    assert not flat.any()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        offloaded = run(input).sum()
+    with pytest.raises(RuntimeError, match="cannot be found"):
+        offloaded.backward()
+    layer.weight.register_hook(lambda gradient: gradient)
+    with pytest.raises(RuntimeError, match="must go through autograd"):
+        run(input).sum().backward()
