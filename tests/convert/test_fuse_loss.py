@@ -7,16 +7,11 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from small_models import batch, small_model, train_both
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fused_wgrad as fw
-
-from helpers import BF16, FP32, relative_error
-from ranks import run_on_ranks
 
 transformers = pytest.importorskip("transformers")
 
@@ -143,45 +138,3 @@ def test_the_trainer_reaches_stocks_weights(tmp_path):
         optimizers = torch.optim.SGD(model.parameters(), 0.5), None
         transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers).train()
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-4, atol=1e-5)
-
-
-def sharded(model, **options):
-    """As accelerate does it: the head gathers its weight in hooks of its own."""
-    inner = model.model
-    tied = model.lm_head.weight is inner.embed_tokens.weight
-    tail = [inner.embed_tokens, inner.norm, model.lm_head] if tied else model.lm_head
-    for unit in (*inner.layers, *([] if tied else [inner.embed_tokens]), tail):
-        fully_shard(unit, **options)
-    return fully_shard(model, **options)
-
-
-def data_parallel(rank):
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    rounding = MixedPrecisionPolicy(BF16, FP32, output_dtype=BF16)
-    engines = [
-        (1e-4, nn.parallel.DistributedDataParallel),
-        (1e-4, lambda model: fully_shard(model, mesh=mesh)),
-        (1e-4, lambda model: sharded(model, mesh=mesh)),
-        (1e-4, lambda model: fw.convert(sharded(fw.unconvert(model), mesh=mesh), fuse_loss=True)),
-        (5e-2, lambda model: sharded(model, mesh=mesh, mp_policy=rounding)),
-    ]
-    for name in ("llama", "gpt_oss"):
-        # Each token goes to every expert, so that rounding cannot change its route.
-        stock = small_model(name, initializer_range=0.05, num_experts_per_tok=4)
-        fresh, batches = copy.deepcopy(stock), [batch() for _ in range(4)]
-        for inputs in batches:
-            (stock(**inputs).loss / 2).backward()
-        for tolerance, wrap in engines:
-            model = fw.convert(copy.deepcopy(fresh), fuse_loss=True)
-            wrapped = wrap(model)
-            for inputs in batches[rank::2]:
-                output = wrapped(**inputs)
-                assert output.logits is None
-                output.loss.backward()
-            for parameter, twin in zip(model.parameters(), stock.parameters(), strict=True):
-                gradient = getattr(parameter.grad, "full_tensor", parameter.grad.clone)()
-                assert relative_error(gradient, twin.grad) < tolerance
-
-
-def test_ddp_and_fsdp2():
-    run_on_ranks(2, data_parallel)

@@ -1,0 +1,93 @@
+"""Hugging Face models with tied embeddings, experts and `fuse_loss`, under DDP and FSDP2."""
+
+import copy
+
+import pytest
+import torch
+from small_models import batch, small_model
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import fused_wgrad as fw
+
+from helpers import BF16, FP32, relative_error
+
+pytest.importorskip("transformers")
+pytestmark = pytest.mark.only_on("2-gloo", "2-nccl")
+
+
+def shard(model, mesh, **options):
+    """As accelerate does it: the head gathers its weight in hooks of its own."""
+    inner = model.model
+    tied = model.lm_head.weight is inner.embed_tokens.weight
+    ends = [inner.embed_tokens, model.lm_head]
+    for unit in (*inner.layers, *([[inner.norm, *ends]] if tied else ends), model):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def convert(model, **options):
+    return fw.convert(model, grad_dtype=FP32, fuse_loss=True, **options)
+
+
+def with_compiled_experts(model):
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.mlp.compile(fullgraph=True, backend="aot_eager")
+    return convert(model, fuse_compiled=True)
+
+
+ENGINES = {
+    "ddp": lambda model, mesh: DistributedDataParallel(convert(model)),
+    "bf16 ddp": lambda model, mesh: DistributedDataParallel(convert(model.bfloat16())),
+    "one unit": lambda model, mesh: fully_shard(convert(model), mesh=mesh),
+    "units, converted later": lambda model, mesh: convert(shard(model, mesh)),
+    "units, compiled": lambda model, mesh: shard(with_compiled_experts(model), mesh),
+    "bf16 units": lambda model, mesh: shard(convert(model.bfloat16()), mesh),
+    "bf16 results": lambda model, mesh: shard(
+        convert(model), mesh, mp_policy=MixedPrecisionPolicy(BF16, FP32, output_dtype=BF16)
+    ),
+}
+
+
+def train_and_compare(ranks, name, engine, loss_function=None):
+    """Returns the last output, and the report."""
+    torch.manual_seed(0)
+    # Each token goes to every expert, so that rounding cannot change its route.
+    options = {"initializer_range": 0.05, "num_experts_per_tok": 4, "output_router_logits": False}
+    stock = small_model(name, **options).to(ranks.device)
+    if loss_function is not None:
+        stock.loss_function = loss_function
+    model, batches = copy.deepcopy(stock), [batch(ranks.device) for _ in range(4)]
+    wrapped = ENGINES[engine](model, ranks.mesh(dp=-1))
+    with fw.report(model) as report:
+        for inputs in batches[ranks.rank :: 2]:
+            output = wrapped(**inputs)
+            output.loss.backward()
+    for inputs in batches:
+        (stock(**inputs).loss / 2).backward()
+    for parameter, twin in zip(model.parameters(), stock.parameters(), strict=True):
+        gradient = parameter.grad
+        gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+        assert gradient.dtype is FP32
+        assert relative_error(gradient, twin.grad) < (5e-2 if "bf16" in engine else 1e-4)
+    return output, report
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_gradients_are_stocks_and_fused(ranks, name, engine):
+    output, report = train_and_compare(ranks, name, engine)
+    assert output.logits is None and output.loss.dtype is (BF16 if "results" in engine else FP32)
+    assert report.fused_share > 0.95
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_a_sharded_head_gives_logits_after_all(ranks, name):
+    def with_z_loss(logits, labels, **_):
+        loss = torch.nn.functional.cross_entropy(logits.view(-1, 99), labels.view(-1))
+        return loss + logits.logsumexp(-1).square().mean()
+
+    output, _ = train_and_compare(ranks, name, "units, converted later", with_z_loss)
+    assert output.logits.shape == (3, 10, 99)
