@@ -32,16 +32,14 @@ def train(device: str) -> list[float]:
     centres = 2 * torch.randn(EXPERTS, WIDTH, device=device)
     maps = torch.randn(EXPERTS, WIDTH, WIDTH, device=device) / WIDTH**0.5
     model = MixtureOfExperts().to(device, torch.bfloat16)
-    optimizer = fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters(), lr=1e-2))
+    optimizer = fw.AdamW(model.parameters(), lr=1e-2, max_norm=1.0)
     losses = []
     for _ in range(STEPS):
         kinds = torch.randint(EXPERTS, (TOKENS,), device=device)
         noise = torch.randn(TOKENS, WIDTH, device=device)
         targets = torch.einsum("ti,tio->to", noise, maps[kinds])
         loss = F.mse_loss(model((centres[kinds] + noise).bfloat16()).float(), targets)
-        with fw.track_norm(model.parameters()) as norm:
-            loss.backward()
-        norm.clip_(1.0)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
