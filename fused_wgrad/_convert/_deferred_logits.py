@@ -39,7 +39,7 @@ class HeadCall:
     ) -> None:
         self.device, self._run, self._loss = input.device, run, loss
         self._autocast = autocast_dtype(input)
-        self.gave_loss = False
+        self.is_open, self.gave_loss = True, False
         self.computed_for: str | None = None  # the use that needed the logits themselves
         self._steps: list[tuple[DeferredLogits, Callable[[], Tensor]]] = []
         self.logits = self.defer(_Form((*input.shape[:-1], classes), compute_dtype(input)), run)
@@ -53,7 +53,7 @@ class HeadCall:
 
     def compute(self, use: str) -> None:
         """Takes every step so far, in order, since the use may change one's result in place."""
-        if self.computed_for is not None:
+        if not self.is_open:
             return
         self.computed_for = use
         with torch.enable_grad(), self._as_at_the_call():
@@ -68,6 +68,7 @@ class HeadCall:
 
     def close(self) -> None:
         """Breaks the cycles, which would keep the head's input until garbage is collected."""
+        self.is_open = False
         self._steps.clear()
         vars(self).update(logits=None, _run=None, _loss=None)
 
@@ -110,7 +111,7 @@ class DeferredLogits(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         self = args[0] if args else None
-        if isinstance(self, cls) and self.computed is None:
+        if isinstance(self, cls) and self.call.is_open:
             if func in _DESCRIPTIONS:
                 return super().__torch_function__(func, types, args, kwargs)
             if func is F.cross_entropy and torch.is_grad_enabled():

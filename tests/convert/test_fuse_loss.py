@@ -86,6 +86,16 @@ def test_logits_that_go_into_another_librarys_function_raise():
         fused(**batch()).loss.backward()
 
 
+def test_logits_that_were_put_aside_raise_when_used_later():
+    fused, aside = twins()[1], []
+    fused.loss_function = lambda logits, labels, **_: (
+        aside.append(logits) or flat_loss(logits, labels)
+    )
+    fused(**batch())
+    with pytest.raises(RuntimeError, match="no logits after its forward"):
+        aside[0].float()
+
+
 def test_models_that_are_not_causal_keep_their_loss():
     config = small_model("llama").config
     stock = transformers.LlamaForSequenceClassification(config)

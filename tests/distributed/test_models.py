@@ -85,7 +85,7 @@ def test_gradients_are_stocks_and_fused(ranks, name, engine):
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
 def test_a_sharded_head_gives_logits_after_all(ranks, name):
-    def with_z_loss(logits, labels, **_):
+    def with_z_loss(logits, labels, *_, **__):
         loss = torch.nn.functional.cross_entropy(logits.view(-1, 99), labels.view(-1))
         return loss + logits.logsumexp(-1).square().mean()
 
