@@ -196,7 +196,7 @@ namespace {
 
 // `cast_weight` is the weight's 16-bit cast, if the caller has kept one.
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-              const MaybeTensor& cast_weight, bool transposed, bool packs_saved_tensors) {
+              const MaybeTensor& cast_weight, bool transposed, bool recomputes) {
   const py::gil_scoped_release unlocked;
   const c10::DeviceType device = weight.device().type();
   const auto cast = [&](const Tensor& tensor) {
@@ -208,7 +208,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias
   // A Function's tensors are saved after its forward. Checkpointing stops recomputing at the last
   // tensor saved, so multiplying after that spares a block's last GEMM, as in stock.
   const Operand operand{transposed ? matrix.t() : matrix, transposed,
-                        packs_saved_tensors && input.dim() > 0};
+                        recomputes && input.dim() > 0};
   const Tensor output = FusedLinear::apply(cast_input, weight, bias, operand);
   if (operand.defers_product) output.set_data(product(cast_input, operand, bias));
   return output;

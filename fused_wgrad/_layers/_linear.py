@@ -91,7 +91,6 @@ def _fused(
     input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, reuse_casts: bool
 ) -> Tensor:
     cast = kept_cast(weight) if reuse_casts else None
-    packs_saved_tensors = internals.packs_saved_tensors()
     module = _extension.if_loaded()
     if (
         module is not None
@@ -100,8 +99,8 @@ def _fused(
         and not internals.in_function_mode()
         and not internals.dispatch_mode_count()
     ):
-        # _FusedLinear, in C++
-        return module.linear(input, weight, bias, cast, transposed, packs_saved_tensors)
+        recomputes = internals.running_pass() != -1 and internals.packs_saved_tensors()
+        return module.linear(input, weight, bias, cast, transposed, recomputes)  # in C++
     return _fused_in_python(input, weight, bias, transposed, cast)
 
 
