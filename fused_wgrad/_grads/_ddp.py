@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _distributed_internals as engines
-from .._torch_internals import hide_from_dynamo
+from .. import _torch_internals as internals
 from . import _ddp_buckets, _wide
 
 # The ids of each live wrapper's parameters, which the wrapper keeps alive. None until first needed.
@@ -39,7 +38,7 @@ def notice_existing_wrappers() -> None:
     global _is_watching
     if not _is_watching:
         _is_watching = True
-        hide_from_dynamo(_on_registration)  # it fails on a half-built module
+        internals.hide_from_dynamo(_on_registration)  # it fails on a half-built module
         register_module_module_registration_hook(_on_registration)
     if dist.is_available() and dist.is_initialized():
         for candidate in gc.get_objects():
@@ -54,7 +53,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
 
 def _notice(wrapper: nn.Module) -> None:
     _wrappers.setdefault(wrapper, None)
-    engines.before_ddp_forward(wrapper, _ddp_buckets.before_forward)
+    internals.before_ddp_forward(wrapper, _ddp_buckets.before_forward)
 
 
 def _is_built(wrapper: nn.Module) -> bool:
@@ -69,7 +68,7 @@ def wrapper_of(parameter: Tensor) -> Any:
         if ids is None:
             if not _is_built(wrapper):
                 continue
-            ids = _wrappers[wrapper] = frozenset(map(id, engines.ddp_parameters(wrapper)))
+            ids = _wrappers[wrapper] = frozenset(map(id, internals.ddp_parameters(wrapper)))
         if id(parameter) in ids:
             return wrapper
     return None

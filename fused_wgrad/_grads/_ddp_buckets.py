@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _distributed_internals as engines
 from .. import _torch_internals as internals
 from . import _wide
 
@@ -20,12 +19,12 @@ def before_forward(ddp: Any) -> None:
     if not torch.is_grad_enabled():  # one rank may evaluate alone
         return
     if ddp not in _widened:
-        trained = [p for p in engines.ddp_parameters(ddp) if p.requires_grad]
+        trained = [p for p in internals.ddp_parameters(ddp) if p.requires_grad]
         if not any(map(_wide.is_widened, trained)):
             return
         _widen_all(trained)
         _widened[ddp] = _widen_buckets(ddp)
-    if _widened[ddp] and engines.divides_by_ranks_left(ddp):
+    if _widened[ddp] and internals.divides_by_ranks_left(ddp):
         raise _cannot_have_both("divide_by_initial_world_size=False")
 
 
@@ -51,16 +50,16 @@ def _widen_all(parameters: list[Tensor]) -> None:
 
 def _widen_buckets(ddp: Any) -> bool:
     if not ddp.find_unused_parameters or ddp.static_graph:
-        engines.set_bucket_dtype(ddp, torch.float32)
-        engines.rebuild_buckets(ddp)
+        internals.set_bucket_dtype(ddp, torch.float32)
+        internals.rebuild_buckets(ddp)
         return False
     # DDP never rebuilds these, and goes on filling the 16-bit ones. So a hook fills the new.
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    own = engines.take_comm_hook(ddp)
-    if not engines.set_bucket_dtype(ddp, torch.float32):
-        raise _cannot_have_both("a sparse embedding or lazy_bucket_allocation")
-    engines.set_comm_hook(ddp, own or (allreduce_hook, ddp.process_group), _fill_and_reduce)
+    own = internals.take_comm_hook(ddp)
+    if not internals.set_bucket_dtype(ddp, torch.float32):
+        raise _cannot_have_both("a sparse embedding")
+    internals.set_comm_hook(ddp, own or (allreduce_hook, ddp.process_group), _fill_and_reduce)
     return own is None
 
 
@@ -68,7 +67,7 @@ def _widen_buckets(ddp: Any) -> bool:
 @torch.no_grad()
 def _fill_and_reduce(reduction: tuple[Callable[..., Any], Any], bucket: Any) -> Any:
     # Outside backward, this is a rank that has run out of data and sends zeros.
-    if internals.running_pass() != -1:
+    if internals.running_pass() != -1 and not bucket.buffer().is_sparse:
         for parameter, place in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if parameter.grad is None:
                 place.zero_()

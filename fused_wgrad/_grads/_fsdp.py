@@ -2,36 +2,36 @@
 
 from typing import Any
 
-from .. import _distributed_internals as engines
+from .. import _torch_internals as internals
 from . import _wide
 
 
 @_wide.on_widening
 def _watch() -> None:
     """From now on, each sharded module that exists looks before a pass whether to use fp32."""
-    for state in engines.fsdp_states():
-        engines.before_fsdp_forward(state, _choose_dtypes)
+    for state in internals.fsdp_states():
+        internals.before_fsdp_forward(state, _choose_dtypes)
 
 
 def _choose_dtypes(state: Any) -> None:
-    for group in engines.fsdp_groups(state):
+    for group in internals.fsdp_groups(state):
         wants_fp32 = any(
             _wide.is_kept_wide(module) or _wide.is_widened(shard)
-            for module, shard, _ in engines.fsdp_parameters(group)
+            for module, shard, _ in internals.fsdp_parameters(group)
         )
-        if wants_fp32 == engines.is_fsdp_group_followed(group):
+        if wants_fp32 == internals.is_fsdp_group_followed(group):
             continue
         if wants_fp32:
-            engines.follow_fsdp_group(group, _use_fp32)
+            internals.follow_fsdp_group(group, _use_fp32)
             _use_fp32(group)
         else:
-            engines.leave_fsdp_group(group)
+            internals.leave_fsdp_group(group)
 
 
 def _use_fp32(group: Any) -> None:
     """For all of the group, since FSDP2 wants one dtype there."""
-    for _, shard, whole in engines.fsdp_parameters(group):
+    for _, shard, whole in internals.fsdp_parameters(group):
         _wide.widen_one(shard)
         if whole is not None:
             _wide.widen_one(whole)
-    engines.reduce_in_grad_dtype(group)
+    internals.reduce_in_grad_dtype(group)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._kernels import _norm, _reference
 from .._kernels._reference import InvScale
+from .._torch_internals import is_of_fsdp1
 from . import _ddp
 
 Groups = tuple["dist.ProcessGroup", ...]
@@ -55,6 +56,15 @@ def check_shard_group(
                 "group, over which the norm is summed already. Leave shard_group out, or pass only "
                 "the ranks that hold other layers, such as the pipeline's group."
             )
+
+
+def refuse_fsdp1(parameters: Sequence[Tensor]) -> None:
+    """Its shards are plain tensors, which would be clipped as if each were the whole model."""
+    if dist.is_available() and dist.is_initialized() and any(map(is_of_fsdp1, parameters)):
+        raise TypeError(
+            "these parameters belong to FullyShardedDataParallel (FSDP1), which fused_wgrad's "
+            "optimizers do not support. Use torch.distributed.fsdp.fully_shard."
+        )
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -52,6 +52,7 @@ class Base(Optimizer):
     def _take_on(self) -> None:
         """After the groups have changed."""
         parameters = self._all_parameters()
+        _sharding.refuse_fsdp1(parameters)
         _wide.widen(parameters)
         for observer in observers:
             observer(self)
@@ -100,6 +101,8 @@ class Base(Optimizer):
         elif self._max_norm is None:
             self.grad_norm = None
             return Scaling()
+        if self._shard_group is None:
+            _sharding.refuse_fsdp1(parameters)  # the model may have been wrapped since
         self.grad_norm = _clip.clip_grad_norm_(
             parameters, math.inf, inv_scale=inv_scale, shard_group=self._shard_group
         )
