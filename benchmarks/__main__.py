@@ -11,7 +11,20 @@ from typing import Any
 
 import torch
 
-from . import conditions, experts, gemm, heads, host, norm, stacks, step, timing, update, whole_step
+from . import (
+    conditions,
+    engines,
+    experts,
+    gemm,
+    heads,
+    host,
+    norm,
+    stacks,
+    step,
+    timing,
+    update,
+    whole_step,
+)
 from .plot import plot, plot_whole_step
 from .table import Table
 
@@ -25,6 +38,7 @@ SUITES = {
     "step": step.run,
     "whole_step": whole_step.run,
     "host": host.run,
+    "engines": engines.run,
     "stacks": stacks.run,
     "dispatch": gemm.run_dispatch,
 }

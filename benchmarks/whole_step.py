@@ -66,24 +66,37 @@ class Measures(NamedTuple):
     first_loss: float
 
 
-def make_step(transformers: ModuleType, name: str, recipe: str) -> Step:
-    """A function from micro-batches to their mean loss, which trains a new model on them."""
+def new_model(transformers: ModuleType, name: str) -> Any:
+    """In bf16, and the same each time."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**MODELS[name], use_cache=False)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    optimizer: torch.optim.Optimizer
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def make_step(transformers: ModuleType, name: str, recipe: str) -> Step:
+    model = new_model(transformers, name)
     if recipe == "ours":
         fw.convert(model, fuse_loss=True)
+    elif recipe == "autocast":
+        model.float()
+    return step_of(model, recipe)
+
+
+def step_of(
+    model: nn.Module, recipe: str, before_pass: Callable[[bool], None] = lambda is_last: None
+) -> Step:
+    """A function from micro-batches to their mean loss, which trains the model on them."""
+    optimizer: torch.optim.Optimizer
+    if recipe == "ours":
         optimizer = fw.AdamW(model.parameters(), lr=LEARNING_RATE, max_norm=MAX_NORM)
     else:
-        if recipe == "autocast":
-            model.float()
         optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
     def step(batches: Tensor) -> Tensor:
-        losses = []
+        losses: list[Tensor] = []
         for batch in batches:
+            before_pass(len(losses) == len(batches) - 1)
             with torch.autocast("cuda", torch.bfloat16, enabled=recipe == "autocast"):
                 loss = model(input_ids=batch, labels=batch).loss / len(batches)
             loss.backward()
