@@ -17,6 +17,8 @@ from fused_wgrad._build import _extension
 
 from ranks import _rank_main
 
+ON_TWO = pytest.mark.only_on("2-gloo", "2-nccl")  # for what more ranks would not change
+
 _TIMEOUT = 300
 _meshes = {}
 
@@ -90,7 +92,6 @@ def _serve(rank, pipe, device):
         torch.cuda.set_device(0)  # or a mesh would choose one for each rank
         torch.cuda.init()
         _extension.load()
-    gc.freeze()
     while True:
         test, arguments = pipe.recv()
         torch.manual_seed(0)
@@ -99,5 +100,6 @@ def _serve(rank, pipe, device):
         except BaseException:
             pipe.send(traceback.format_exc())
         else:
-            gc.collect()
+            gc.collect()  # an old DDP wrapper's hooks must not outlive its test
+            gc.freeze()  # which keeps the next collection short
             pipe.send(None)

@@ -1,7 +1,7 @@
 """DistributedDataParallel, with 16-bit weights and fp32 gradients."""
 
-import contextlib
 import copy
+import inspect
 
 import pytest
 import torch
@@ -13,6 +13,8 @@ import fused_wgrad as fw
 
 import whole_numbers as exact
 from helpers import BF16, FP32, FP64
+from rank_pool import ON_TWO
+from set_ups import Branches, accumulate, wide_model
 
 OPTIONS = {
     "default": {},
@@ -22,18 +24,11 @@ OPTIONS = {
     "find-unused-bucket-view": {"find_unused_parameters": True, "gradient_as_bucket_view": True},
     "static-graph": {"static_graph": True},
 }
+for newer in ("batched_grad_copy", "lazy_bucket_allocation"):
+    if newer in inspect.signature(DistributedDataParallel).parameters:
+        OPTIONS[newer] = {newer: True, "gradient_as_bucket_view": True}
+        OPTIONS[f"find-unused-{newer}"] = {newer: True, "find_unused_parameters": True}
 BOTH_KINDS = pytest.mark.parametrize("options", ["default", "find-unused"])
-
-
-def wide_model(ranks, **options):
-    return fw.convert(exact.new_model(ranks.device), grad_dtype=FP32, **options)
-
-
-def accumulate(model, ranks, syncs_each=False):
-    for index, (ids, target) in enumerate(exact.batches(ranks.rank, ranks.device)):
-        syncs = syncs_each or index == exact.MICRO_BATCHES - 1
-        with contextlib.nullcontext() if syncs else model.no_sync():
-            exact.loss_of(model(ids), target).backward()
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -62,6 +57,7 @@ def test_the_optimizer_alone_asks_for_fp32(ranks, kind, wraps_first):
 
 
 @BOTH_KINDS
+@ON_TWO
 def test_a_communication_hook_gets_fp32_buckets_while_backward_runs(ranks, options):
     model = DistributedDataParallel(
         wide_model(ranks), **OPTIONS[options] | OPTIONS["small-buckets"]
@@ -82,15 +78,6 @@ def test_a_communication_hook_gets_fp32_buckets_while_backward_runs(ranks, optio
     assert seen[0] == (FP32, True) and seen[-1] == (FP32, False)
 
 
-class Branches(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(4))
-
-    def forward(self, x, index):
-        return self.layers[index](x).sum()
-
-
 def test_parameters_that_only_some_ranks_or_passes_use(ranks):
     model = fw.convert(Branches().to(ranks.device, BF16), grad_dtype=FP32)
     wrapped = DistributedDataParallel(model, find_unused_parameters=True)
@@ -107,6 +94,7 @@ def test_parameters_that_only_some_ranks_or_passes_use(ranks):
 
 
 @BOTH_KINDS
+@ON_TWO
 def test_channels_last_sparse_and_fp32_parameters_alongside(ranks, options):
     is_sparse = ranks.device == "cpu" and options == "default"  # NCCL takes none
 
@@ -146,6 +134,7 @@ def test_a_rank_that_has_run_out_of_data_sends_zeros(ranks, options):
 
 
 @BOTH_KINDS
+@ON_TWO
 def test_a_copy_of_the_wrapper(ranks, options):
     model = DistributedDataParallel(wide_model(ranks), **OPTIONS[options])
     accumulate(model, ranks)
@@ -154,6 +143,7 @@ def test_a_copy_of_the_wrapper(ranks, options):
     exact.assert_exact(model, ranks.size)
 
 
+@ON_TWO
 def test_one_rank_may_evaluate_first_and_the_optimizer_hold_only_some(ranks):
     model = DistributedDataParallel(fw.convert(exact.new_model(ranks.device)))
     fw.AdamW(model.module.blocks.parameters())
@@ -164,22 +154,7 @@ def test_one_rank_may_evaluate_first_and_the_optimizer_hold_only_some(ranks):
     exact.assert_exact(model, ranks.size)
 
 
-@pytest.mark.only_on("2-gloo")
-@pytest.mark.parametrize("compiles", ["blocks", "model", "wrapper"])
-def test_fuse_compiled(ranks, compiles):
-    torch.compiler.reset()
-    model = wide_model(ranks, fuse_compiled=True)
-    for module in {"blocks": model.blocks, "model": [model], "wrapper": []}[compiles]:
-        module.compile(backend="aot_eager")
-    wrapped = DistributedDataParallel(model)
-    if compiles == "wrapper":
-        wrapped = torch.compile(wrapped, backend="aot_eager")
-    for _ in range(2):
-        model.zero_grad()
-        accumulate(wrapped, ranks)
-        exact.assert_exact(model, ranks.size)
-
-
+@ON_TWO
 def test_a_stock_model_keeps_its_buckets(ranks):
     wide_model(ranks)
     model = DistributedDataParallel(exact.new_model(ranks.device))
@@ -187,6 +162,7 @@ def test_a_stock_model_keeps_its_buckets(ranks):
     assert {parameter.grad.dtype for parameter in model.parameters()} == {BF16}
 
 
+@ON_TWO
 def test_what_cannot_be_reduced_in_fp32_is_refused(ranks):
     model = wide_model(ranks)
     wrapped = DistributedDataParallel(model, find_unused_parameters=True)
@@ -196,10 +172,21 @@ def test_what_cannot_be_reduced_in_fp32_is_refused(ranks):
     ):
         accumulate(wrapped, ranks)
     model = wide_model(ranks)
-    model.embedding.sparse = True
-    with pytest.raises(RuntimeError, match="and a sparse embedding"):
-        accumulate(DistributedDataParallel(model, find_unused_parameters=True), ranks)
-    model = wide_model(ranks)
     model.head.double()
     with pytest.raises(TypeError, match="Cast that one to float32"):
         accumulate(DistributedDataParallel(model), ranks)
+
+
+@pytest.mark.only_on("2-gloo")
+def test_a_sparse_embedding_with_find_unused_parameters_is_right_or_refused(ranks):
+    rows = nn.Embedding(2, 1, sparse=True, dtype=BF16)
+    model = fw.convert(nn.Sequential(rows, nn.Linear(1, 1, dtype=BF16)), grad_dtype=FP32)
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    try:
+        output = wrapped(torch.full((257,), ranks.rank))
+    except RuntimeError as error:
+        assert "and a sparse embedding" in str(error) and torch.__version__ < "2.16"
+        return
+    output.sum().backward()
+    assert model[1].bias.grad == 257
+    assert rows.weight.grad.to_dense().eq(model[1].weight.float() * 257 / 2).all()

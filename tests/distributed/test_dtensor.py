@@ -17,6 +17,8 @@ import fused_wgrad as fw
 
 import whole_numbers as exact
 from helpers import BF16, FP32, FP64
+from rank_pool import ON_TWO
+from set_ups import accumulate, shard
 
 
 def split(model, mesh, by_sequence=False):
@@ -29,13 +31,6 @@ def split(model, mesh, by_sequence=False):
         "head.linear": ColwiseParallel(input_layouts=between, output_layouts=Replicate()),
     }
     return parallelize_module(model, mesh, plan)
-
-
-def accumulate(model, ranks, replica=0, autocast=False):
-    for ids, target in exact.batches(replica, ranks.device):
-        with torch.autocast(ranks.device, BF16, enabled=autocast):
-            output = model(ids)
-        exact.loss_of(output, target).backward()
 
 
 def without_embedding(model):
@@ -59,11 +54,12 @@ def test_layers_fuse_on_their_shards(ranks, by_sequence, converts_first):
     if not converts_first:
         fw.convert(model, grad_dtype=FP32)
     with fw.report(model) as report:
-        accumulate(model, ranks)
+        accumulate(model, ranks, replica=0)
     exact.assert_exact(model, replicas=1)
     assert_fused(report, model)
 
 
+@ON_TWO
 def test_backward_communicates_no_more_than_stock(ranks):
     def collectives(model):
         ids, target = exact.batches(0, ranks.device)[0]
@@ -76,13 +72,14 @@ def test_backward_communicates_no_more_than_stock(ranks):
     assert stock and collectives(fw.convert(exact.new_model(ranks.device))) == stock
 
 
+@ON_TWO
 def test_autocast_and_checkpointing(ranks):
     model = fw.convert(exact.new_model(ranks.device, FP32))
     without_embedding(split(model, ranks.mesh(tp=-1)))
     for index, block in enumerate(model.blocks):
         model.blocks[index] = checkpoint_wrapper(block)
     with fw.report(model) as report:
-        accumulate(model, ranks, autocast=True)
+        accumulate(model, ranks, replica=0, autocast=True)
     exact.assert_exact(model, replicas=1)
     assert_fused(report, model)
 
@@ -92,15 +89,10 @@ def test_under_fsdp(ranks, dtype):
     mesh = ranks.mesh(dp=-1, tp=2)
     model = fw.convert(exact.new_model(ranks.device, dtype), grad_dtype=FP32)
     without_embedding(split(model, mesh["tp"]))
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(BF16))
+    shard(model, mesh["dp"], mp_policy=MixedPrecisionPolicy(BF16))
     for times, syncs_each in enumerate((True, False), 1):
         with fw.report(model) as report:
-            for index, (ids, target) in enumerate(
-                exact.batches(mesh["dp"].get_local_rank(), ranks.device)
-            ):
-                model.set_requires_gradient_sync(syncs_each or index == exact.MICRO_BATCHES - 1)
-                exact.loss_of(model(ids), target).backward()
+            accumulate(model, ranks, syncs_each, mesh["dp"].get_local_rank())
         exact.assert_exact(model, mesh["dp"].size(), times)
         assert_fused(report, model)
 
@@ -113,9 +105,11 @@ def test_the_optimizers(ranks, kind, shards):
     if shards:
         fully_shard(model, mesh=mesh["dp"])
     optimizer = exact.new_optimizer(kind, model.parameters())
+    if kind == "MasterWeights":  # torch's foreach kernels take no plain tensor among DTensors
+        optimizer.param_groups[0]["foreach"] = False
     replica, replicas = mesh["dp"].get_local_rank(), mesh["dp"].size()
     exact.assert_steps_follow_fp64(
-        model, optimizer, lambda: accumulate(model, ranks, replica), replicas
+        model, optimizer, lambda: accumulate(model, ranks, replica=replica), replicas
     )
 
 
@@ -165,5 +159,5 @@ def test_compiled_layers_are_right_though_not_fused(ranks):
     split(model, ranks.mesh(tp=-1))
     for block in model.blocks:
         block.compile(backend="aot_eager", fullgraph=True)
-    accumulate(model, ranks)
+    accumulate(model, ranks, replica=0)
     exact.assert_exact(model, replicas=1)

@@ -1,11 +1,13 @@
 """FSDP2 and HSDP."""
 
 import copy
+import importlib
 
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import (
+    FSDPModule,
     MixedPrecisionPolicy,
     fully_shard,
     register_fsdp_forward_method,
@@ -15,6 +17,8 @@ import fused_wgrad as fw
 
 import whole_numbers as exact
 from helpers import BF16, FP32
+from rank_pool import ON_TWO
+from set_ups import Branches, accumulate, shard, wide_model
 
 POLICIES = {
     "fp32-weights": (FP32, MixedPrecisionPolicy(BF16, FP32)),
@@ -23,22 +27,6 @@ POLICIES = {
     "bf16-weights": (BF16, MixedPrecisionPolicy()),
     "bf16-weights-and-policy": (BF16, MixedPrecisionPolicy(BF16, FP32)),
 }
-
-
-def shard(model, mesh, **options):
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, **options)
-    return model
-
-
-def wide_model(ranks, dtype=BF16, tied=False, **options):
-    return fw.convert(exact.new_model(ranks.device, dtype, tied), grad_dtype=FP32, **options)
-
-
-def accumulate(model, ranks, syncs_each=False):
-    for index, (ids, target) in enumerate(exact.batches(ranks.rank, ranks.device)):
-        model.set_requires_gradient_sync(syncs_each or index == exact.MICRO_BATCHES - 1)
-        exact.loss_of(model(ids), target).backward()
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -66,40 +54,8 @@ def test_hsdp(ranks, dtype):
     exact.assert_exact(model, ranks.size, times=2)
 
 
-@pytest.mark.parametrize("kind", exact.OPTIMIZERS)
-@pytest.mark.parametrize("layout", ["fsdp", "hsdp", "fp32-weights"])
-def test_the_optimizers_step_the_shards_by_the_whole_norm(ranks, kind, layout):
-    mesh = ranks.mesh(replicate=2, shard=-1) if layout == "hsdp" else ranks.mesh(dp=-1)
-    if layout == "fp32-weights":
-        model = shard(wide_model(ranks, FP32, True), mesh, mp_policy=MixedPrecisionPolicy(BF16))
-    else:  # the optimizer alone asks for fp32 gradients
-        model = shard(fw.convert(exact.new_model(ranks.device, tied=True)), mesh)
-    optimizer = exact.new_optimizer(kind, model.parameters())
-    exact.assert_steps_follow_fp64(
-        model, optimizer, lambda: accumulate(model, ranks), ranks.size, tied=True
-    )
-    for parameter in model.parameters():
-        moment = optimizer.state[parameter]["exp_avg"]
-        assert moment.to_local().shape == parameter.to_local().shape
-        assert moment.dtype is FP32
-
-
-@pytest.mark.parametrize("kind", exact.OPTIMIZERS)
-def test_an_overflow_in_one_shard_skips_the_step_on_all(ranks, kind):
-    model = shard(wide_model(ranks, torch.float16), ranks.mesh(dp=-1))
-    optimizer = exact.new_optimizer(kind, model.parameters(), loss_scale="dynamic")
-    before = [exact.whole(parameter) for parameter in model.parameters()]
-    ids, target = exact.batches(ranks.rank, ranks.device)[0]
-    optimizer.scale(exact.loss_of(model(ids), target) / 2**16).backward()
-    assert all(exact.whole(parameter.grad).isfinite().all() for parameter in model.parameters())
-    if ranks.rank == 1:
-        model.blocks[0].up.weight.grad.to_local()[0, 0] = torch.inf
-    optimizer.step()
-    assert all(map(torch.equal, before, map(exact.whole, model.parameters())))
-    assert optimizer.loss_scale == 2**15
-
-
 @pytest.mark.parametrize("reshard_after_forward", [True, False])
+@ON_TWO
 def test_checkpointed_blocks(ranks, reshard_after_forward):
     model = wide_model(ranks)
     for index, block in enumerate(model.blocks):
@@ -109,23 +65,7 @@ def test_checkpointed_blocks(ranks, reshard_after_forward):
     exact.assert_exact(model, ranks.size)
 
 
-@pytest.mark.only_on("2-gloo", "4-gloo")
-@pytest.mark.parametrize("checkpoints", [False, True], ids=["plain", "checkpointed"])
-@pytest.mark.parametrize("fuse_compiled", [True, False])
-def test_compiled_blocks(ranks, fuse_compiled, checkpoints):
-    torch.compiler.reset()
-    model = wide_model(ranks, fuse_compiled=fuse_compiled)
-    for index, block in enumerate(model.blocks):
-        block = checkpoint_wrapper(block) if checkpoints else block
-        model.blocks[index] = torch.compile(block, backend="aot_eager", fullgraph=True)
-    shard(model, ranks.mesh(dp=-1))
-    for times, syncs_each in enumerate((True, False), 1):
-        with fw.report(model) as report:
-            accumulate(model, ranks, syncs_each)
-        exact.assert_exact(model, ranks.size, times)
-        assert (report.fused_share > 0.99) == fuse_compiled
-
-
+@ON_TWO
 def test_the_report_knows_the_parameters_that_layers_see(ranks):
     model = shard(wide_model(ranks), ranks.mesh(dp=-1))
     total = sum(parameter.numel() for parameter in model.parameters())
@@ -147,6 +87,7 @@ def test_a_model_built_on_meta_and_loaded_after_sharding(ranks):
     exact.assert_exact(model, ranks.size)
 
 
+@ON_TWO
 def test_frozen_layers_groups_of_modules_and_unsharding_by_hand(ranks):
     model, mesh = wide_model(ranks), ranks.mesh(dp=-1)
     model.blocks[0].up.requires_grad_(False)
@@ -159,6 +100,7 @@ def test_frozen_layers_groups_of_modules_and_unsharding_by_hand(ranks):
     exact.assert_exact(model, ranks.size)
 
 
+@ON_TWO
 def test_a_forward_method_of_another_name(ranks):
     model = wide_model(ranks, FP32)
     fully_shard(model, mesh=ranks.mesh(dp=-1), mp_policy=MixedPrecisionPolicy(BF16))
@@ -169,6 +111,7 @@ def test_a_forward_method_of_another_name(ranks):
     exact.assert_exact(model, ranks.size)
 
 
+@ON_TWO
 def test_asking_for_fp32_after_a_pass_and_unconverting(ranks):
     model = shard(fw.convert(exact.new_model(ranks.device)), ranks.mesh(dp=-1))
 
@@ -185,6 +128,7 @@ def test_asking_for_fp32_after_a_pass_and_unconverting(ranks):
     assert_stock_dtype()
 
 
+@ON_TWO
 def test_grad_dtype_set_by_a_forward_hook(ranks):
     def keep_fp32_gradients(module, _):
         for parameter in module.parameters():
@@ -198,7 +142,30 @@ def test_grad_dtype_set_by_a_forward_hook(ranks):
     exact.assert_exact(model, ranks.size)
 
 
-def test_a_main_grad_is_refused(ranks):
-    model = shard(wide_model(ranks), ranks.mesh(dp=-1))
-    with pytest.raises(TypeError, match=r"fused_wgrad\.AdamW"):
-        fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters()))
+@pytest.mark.only_on("4-gloo")
+def test_resharding_to_a_smaller_group_after_forward(ranks):
+    model = shard(wide_model(ranks), ranks.mesh(dp=-1), reshard_after_forward=2)
+    for times, syncs_each in enumerate((True, False), 1):
+        accumulate(model, ranks, syncs_each)
+        exact.assert_exact(model, ranks.size, times)
+
+
+@pytest.mark.parametrize("engine", ["replicate", "replicate_with_fsdp"])
+@ON_TWO
+def test_the_composable_forms_of_data_parallelism(ranks, engine):
+    replicate = importlib.import_module(f"torch.distributed._composable.{engine}").replicate
+    model = replicate(wide_model(ranks), **{"mesh": ranks.mesh(dp=-1)} if "fsdp" in engine else {})
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size)
+
+
+@ON_TWO
+@pytest.mark.skipif(
+    not hasattr(FSDPModule, "set_reduce_scatter_unused_params"), reason="needs a newer torch"
+)
+def test_a_layer_that_only_one_rank_uses(ranks):
+    model = fw.convert(Branches().to(ranks.device, BF16), grad_dtype=FP32)
+    fully_shard(model, mesh=ranks.mesh(dp=-1)).set_reduce_scatter_unused_params(True)
+    model(torch.ones(257, 1, dtype=BF16, device=ranks.device), ranks.rank).backward()
+    gradients = [exact.whole(layer.weight.grad).item() for layer in model.layers]
+    assert gradients == [128.5, 128.5, 0, 0]

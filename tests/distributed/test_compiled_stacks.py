@@ -1,0 +1,62 @@
+"""Compiled blocks under FSDP2 and DDP."""
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import (
+    MixedPrecisionPolicy,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+import fused_wgrad as fw
+
+import whole_numbers as exact
+from helpers import BF16, FP32
+from set_ups import accumulate, shard, wide_model
+
+
+@pytest.mark.only_on("2-gloo", "2-nccl")
+@pytest.mark.parametrize(
+    "fuse_compiled, checkpoints",
+    [(True, None), (True, "inside"), (True, "outside"), (False, "inside")],
+)
+def test_under_fsdp(ranks, fuse_compiled, checkpoints):
+    torch.compiler.reset()
+    model = wide_model(ranks, fuse_compiled=fuse_compiled)
+    for index, block in enumerate(model.blocks):
+        block = checkpoint_wrapper(block) if checkpoints == "inside" else block
+        block = torch.compile(block, backend="aot_eager", fullgraph=True)
+        model.blocks[index] = checkpoint_wrapper(block) if checkpoints == "outside" else block
+    shard(model, ranks.mesh(dp=-1))
+    for times, syncs_each in enumerate((True, False), 1):
+        with fw.report(model) as report:
+            accumulate(model, ranks, syncs_each)
+        exact.assert_exact(model, ranks.size, times)
+        assert (report.fused_share > 0.99) == fuse_compiled
+
+
+@pytest.mark.only_on("2-gloo", "2-nccl")
+@pytest.mark.parametrize("compiles", ["blocks", "model", "wrapper"])
+def test_under_ddp(ranks, compiles):
+    torch.compiler.reset()
+    model = wide_model(ranks, fuse_compiled=True)
+    for module in {"blocks": model.blocks, "model": [model], "wrapper": []}[compiles]:
+        module.compile(backend="aot_eager")
+    wrapped = DistributedDataParallel(model)
+    if compiles == "wrapper":
+        wrapped = torch.compile(wrapped, backend="aot_eager")
+    for _ in range(2):
+        model.zero_grad()
+        accumulate(wrapped, ranks)
+        exact.assert_exact(model, ranks.size)
+
+
+@pytest.mark.only_on("4-gloo")
+def test_under_hsdp_with_fp32_shards(ranks):
+    torch.compiler.reset()
+    model = wide_model(ranks, FP32, fuse_compiled=True)
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    shard(model, ranks.mesh(replicate=2, shard=2), mp_policy=MixedPrecisionPolicy(BF16))
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size)
