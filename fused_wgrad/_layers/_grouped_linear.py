@@ -25,6 +25,7 @@ class GroupedLinear(nn.Module):
     """
 
     bias: nn.Parameter | None
+    _adds_bias = False  # code written for 0.1.0, which had none, may set `bias` and add it itself
 
     # Set by `convert`.
     _fuse_compiled = False
@@ -50,6 +51,7 @@ class GroupedLinear(nn.Module):
         )
         biases = nn.Parameter(self.weight.new_empty(num_groups, out_features)) if bias else None
         self.register_parameter("bias", biases)
+        self._adds_bias = bool(bias)
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,24 +59,27 @@ class GroupedLinear(nn.Module):
         if not hasattr(self, "bias"):  # pickled by 0.1.0
             self.register_parameter("bias", None)
 
+    def _own_bias(self) -> Tensor | None:
+        return self.bias if self._adds_bias else None
+
     def reset_parameters(self) -> None:
         """Each group as `nn.Linear` would be."""
         bound = self.in_features**-0.5
         nn.init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            nn.init.uniform_(self.bias, -bound, bound)
+        if (bias := self._own_bias()) is not None:
+            nn.init.uniform_(bias, -bound, bound)
 
     def extra_repr(self) -> str:
         names = ("num_groups", "in_features", "out_features")
         sizes = ", ".join(f"{name}={getattr(self, name)}" for name in names)
-        return sizes if self.bias is None else f"{sizes}, bias=True"
+        return sizes if self._own_bias() is None else f"{sizes}, bias=True"
 
     def forward(self, input: Tensor, offs: Tensor) -> Tensor:
         run = grouped_affine
         if torch.compiler.is_dynamo_compiling() and not self._fuse_compiled:
             run = torch.compiler.disable(run)  # it stays fused, outside the graph
         options = self._fuse_compiled, self._reuse_casts
-        return run(input, self.weight, offs, self.bias, False, *options)
+        return run(input, self.weight, offs, self._own_bias(), False, *options)
 
 
 def grouped_linear(

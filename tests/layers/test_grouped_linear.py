@@ -104,6 +104,26 @@ def test_a_layer_without_a_bias_keeps_its_state_dict_and_old_pickles():
     assert pickle.loads(pickle.dumps(layer))(torch.ones(3, 4), torch.tensor([1, 3])).shape == (3, 4)
 
 
+class WithOwnBias(fw.GroupedLinear):
+    """As one had to write it for 0.1.0."""
+
+    def __init__(self):
+        super().__init__(2, 4, 4)
+        self.bias = nn.Parameter(torch.ones(2, 4))
+
+    def forward(self, input, offs):
+        sizes = offs.diff(prepend=offs.new_zeros(1))
+        return super().forward(input, offs) + self.bias.repeat_interleave(sizes, 0)
+
+
+def test_a_bias_that_a_subclass_adds_is_left_to_it():
+    layer = WithOwnBias()
+    layer.reset_parameters()
+    output = layer(torch.zeros(3, 4), torch.tensor([1, 3]))
+    output.sum().backward()
+    assert output.eq(1).all() and layer.bias.grad[:, 0].tolist() == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("message", "change"),
     [
