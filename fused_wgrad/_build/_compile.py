@@ -103,7 +103,7 @@ def build(architectures: Sequence[str], folder: Path | None = None) -> Path:
 def _compile_and_publish(toolchain: Toolchain, architectures: Sequence[str], binary: Path) -> None:
     print(
         f"fused_wgrad: compiling for {', '.join(architectures)} and torch {torch.__version__}, "
-        f"once; this takes about a minute ({binary.parent})",
+        f"once; this takes some minutes ({binary.parent})",
         file=sys.stderr,
         flush=True,
     )
