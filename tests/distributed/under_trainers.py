@@ -3,10 +3,12 @@
 import math
 import sys
 
+import accelerate
 import lightning
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 import fused_wgrad as fw
@@ -94,8 +96,31 @@ def under_lightning(kind, folder):
     return trainer.optimizers[0]
 
 
+def under_accelerates_fsdp(kind, folder):
+    """It shards after the optimizer is made, and swaps the parameters there."""
+    accelerator = accelerate.Accelerator(cpu=True)
+    state = accelerator.state  # by itself it offers FSDP2 only on an accelerator
+    state.distributed_type = accelerate.DistributedType.FSDP
+    state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["Block"],
+        cpu_ram_efficient_loading=False,
+    )
+    model = fw.convert(WithLoss().bfloat16(), grad_dtype=torch.float32)
+    optimizer = checked_optimizer(kind, model)
+    model, prepared = accelerator.prepare(model, optimizer)
+    assert isinstance(model.blocks[0], FSDPModule)
+    for _ in range(STEPS):
+        for batch in exact.batches(dist.get_rank()):
+            accelerator.backward(model(*batch)["loss"] / exact.MICRO_BATCHES)
+        prepared.step()
+        prepared.zero_grad()
+    return optimizer
+
+
 if __name__ == "__main__":
-    for train in (under_the_trainer, under_lightning):
+    for train in (under_the_trainer, under_lightning, under_accelerates_fsdp):
         for kind in exact.OPTIMIZERS:
             optimizer = train(kind, sys.argv[1])
             assert len(optimizer.checked) == STEPS
