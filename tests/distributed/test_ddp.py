@@ -190,3 +190,15 @@ def test_a_sparse_embedding_with_find_unused_parameters_is_right_or_refused(rank
     output.sum().backward()
     assert model[1].bias.grad == 257
     assert rows.weight.grad.to_dense().eq(model[1].weight.float() * 257 / 2).all()
+
+
+@ON_TWO
+@pytest.mark.parametrize("options", ["bucket-view", "find-unused", "static-graph"])
+def test_asking_for_fp32_after_steps_in_bf16(ranks, options):
+    model = DistributedDataParallel(fw.convert(exact.new_model(ranks.device)), **OPTIONS[options])
+    accumulate(model, ranks, syncs_each=True)
+    optimizer = fw.AdamW(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        accumulate(model, ranks)
+        exact.assert_exact(model, ranks.size)

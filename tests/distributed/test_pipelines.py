@@ -211,6 +211,23 @@ def test_fuse_compiled_fuses_under_1f1b(ranks):
     assert report.fused_share > 0.95
 
 
+@pytest.mark.parametrize("checkpoints", [False, True], ids=["plain", "checkpointed"])
+def test_the_two_halves_of_a_zero_bubble_backward(device, checkpoints):
+    """In one process, which lets a GPU's own autograd Function take them."""
+    from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
+    model = fw.convert(exact.new_model(device), grad_dtype=FP32)
+    last = Part(model, 1, 2, checkpoints)
+    for ids, target in exact.batches(0, device):
+        hidden = Part(model, 0, 2, checkpoints)(ids)
+        input = hidden.detach().requires_grad_()
+        loss = exact.loss_of(last(input), target)
+        (grad_input,), groups = stage_backward_input([loss], None, [input], last.parameters())
+        hidden.backward(grad_input)
+        stage_backward_weight(last.parameters(), groups)
+    exact.assert_exact(model, replicas=1)
+
+
 @torch._functorch.config.patch(donated_buffer=False)  # or torch itself refuses
 def test_fuse_compiled_raises_in_the_two_halves_of_a_zero_bubble_backward():
     from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
