@@ -28,19 +28,20 @@ from . import (
 from .plot import plot, plot_whole_step
 from .table import Table
 
+# Those that time the host most closely run before the profiler has been loaded.
 SUITES = {
-    "gemm": gemm.run,
-    "conditions": conditions.run,
-    "norm": norm.run,
-    "experts": experts.run,
-    "heads": heads.run,
-    "update": update.run,
-    "step": step.run,
-    "whole_step": whole_step.run,
     "host": host.run,
+    "gemm": gemm.run,
+    "norm": norm.run,
+    "update": update.run,
+    "conditions": conditions.run,
+    "whole_step": whole_step.run,
     "engines": engines.run,
-    "stacks": stacks.run,
+    "heads": heads.run,
+    "experts": experts.run,
     "dispatch": gemm.run_dispatch,
+    "step": step.run,
+    "stacks": stacks.run,
 }
 
 

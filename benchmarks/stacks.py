@@ -34,7 +34,7 @@ GPT2_TINY = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 5001}
 BLOCK = 4096, 14336  # width and hidden width
 SEQUENCE = 1024
 MICRO_BATCHES = 2
-ROUNDS = 9
+ROUNDS = 5
 MEMORY_STEPS = 500
 
 Loss = Callable[[nn.Module, Tensor], Tensor]

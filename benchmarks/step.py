@@ -34,7 +34,7 @@ LLAMA = {
 }
 BATCHES = [(1024, 8), (2048, 4), (4096, 4), (8192, 2), (4096, 1)]  # tokens, micro-batches
 SEQUENCE = 1024
-ROUNDS = 9
+ROUNDS = 3
 MAX_NORM = 1.0
 OPTIONS = {"autocast": "ours, reuse_casts", "main_grad": "ours, lazy zero_grad"}
 
