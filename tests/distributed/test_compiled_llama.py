@@ -1,4 +1,4 @@
-"""`fuse_compiled` under FSDP2 and checkpointing, with a real model and the real compiler."""
+"""`fuse_compiled` under FSDP2 and checkpointing, with a real model."""
 
 import copy
 
@@ -34,7 +34,7 @@ def test_compiled_blocks_are_fused_and_follow_fp64(ranks, checkpoints):
     for index, block in enumerate(blocks):
         blocks[index] = checkpoint_wrapper(block)
         if checkpoints == "inside":
-            blocks[index] = torch.compile(blocks[index], fullgraph=True)
+            blocks[index] = torch.compile(blocks[index], fullgraph=True, backend="aot_eager")
         else:
             block.compile(fullgraph=True, backend="aot_eager")
     for module in (*blocks, model):

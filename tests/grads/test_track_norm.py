@@ -36,7 +36,8 @@ class Model(nn.Module):
 def training(request, device):
     """A converted model, large enough on the GPU for the Hopper kernel, and its backward pass."""
     width, count = (4096, 256) if device == "cuda" else (16, 12)
-    model = fw.convert(Model(width).to(device))
+    with torch.device(device):
+        model = fw.convert(Model(width))
     if request.param == "main_grad":
         fw.attach_main_grads(model.parameters())
     elif request.param == "main_grad by hand":
