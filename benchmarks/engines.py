@@ -91,6 +91,7 @@ def run() -> list[Table]:
                 results = dict(_measure(transformers, recipe, setup))
                 first_losses.append(results[setup].first_loss)
                 for label, result in results.items():
+                    print(f"{label}, {recipe}: {result.gpu_ms:.1f} ms on the GPU", flush=True)
                     for field, table in tables.items():
                         table.rows.setdefault(label, {})[recipe] = getattr(result, field)
                 gc.collect()

@@ -258,6 +258,30 @@ _strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
 _set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 
 
+_FUNCTIONS_OWN_THEIR_NODES = torch.__version__ >= "2.13"
+
+
+def for_split_backward(output: Tensor) -> Tensor:
+    """Keeps a Python Function's node alive until a zero-bubble schedule's second pass.
+
+    The schedule frees the graph, and keeps the node's Python object and its output's gradient. In
+    an older torch that object does not own the node, so the gradient is made to.
+    """
+    if _FUNCTIONS_OWN_THEIR_NODES or "torch.distributed.pipelining" not in sys.modules:
+        return output
+    if output.grad_fn is None:
+        return output
+    alias, owner = (torch.ops.aten._unsafe_view(output, output.shape) for _ in range(2))
+    owning_node = owner.grad_fn
+
+    def hand_over(gradients: tuple[Tensor | None], _: object) -> None:
+        if gradients[0] is not None:
+            vars(gradients[0])["_fused_wgrad_node"] = owning_node
+
+    alias.grad_fn.register_hook(hand_over)
+    return alias
+
+
 # The rest belong to objects of DDP and FSDP2, which are slow to import, and so are not looked for
 # beforehand. tests/distributed runs each of them.
 

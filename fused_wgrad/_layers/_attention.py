@@ -75,7 +75,8 @@ def _project(
     rows = slice(int(first), int(first) + len(weight))
     cast = kept_cast(whole) if layer._reuse_casts else None
     input, operand = autocast_operands(input, whole, cast)
-    return _FusedRows.apply(input, operand[rows], whole, whole_bias, rows)
+    output = _FusedRows.apply(input, operand[rows], whole, whole_bias, rows)
+    return internals.for_split_backward(output)
 
 
 class _FusedRows(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._build import _extension
 from .._grads._destination import Destination, Formula, Kernel, is_plain
 from .._kernels import _checks, _grouped, _grouped_mm, _rows
+from .._torch_internals import for_split_backward
 from . import _compiled
 from ._autocast import autocast_operands, compute_dtype, kept_cast
 from ._calls import is_compiled_call, is_plain_call
@@ -121,7 +122,8 @@ def grouped_affine(
     if not is_plain_call(input, weight, bias):
         return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
     input, operand = autocast_operands(input, weight, kept_cast(weight) if reuse_casts else None)
-    return _FusedGroupedLinear.apply(input, operand, weight, offs, bias, transposed)
+    output = _FusedGroupedLinear.apply(input, operand, weight, offs, bias, transposed)
+    return for_split_backward(output)
 
 
 def _compiled_way(input: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool) -> Way:

@@ -111,7 +111,8 @@ def _fused_in_python(
     if transposed:
         operand = operand.t()
     saver = _SaveFirst.apply(input, operand, weight) if internals.packs_saved_tensors() else None
-    return _apply_fused(input, operand, weight, bias, saver, transposed)
+    output = _apply_fused(input, operand, weight, bias, saver, transposed)
+    return internals.for_split_backward(output)
 
 
 def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> bool:

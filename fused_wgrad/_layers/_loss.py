@@ -108,6 +108,7 @@ def head_loss(
         rows, operand = autocast_operands(rows, weight, kept_cast(weight) if reuse_casts else None)
         keeps = torch.is_grad_enabled() and not internals.packs_saved_tensors()
         losses = _FusedLoss.apply(rows, operand, weight, classes.contiguous(), bias, formula, keeps)
+        losses = internals.for_split_backward(losses)
     else:
         losses = _ordinary_losses(rows, weight, bias, classes, formula)
     if reduction == "none":

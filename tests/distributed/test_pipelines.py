@@ -90,6 +90,8 @@ def stage_mesh(ranks, name):
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize("checkpoints", [False, True], ids=["plain", "checkpointed"])
 def test_schedules_give_the_exact_gradients(ranks, name, checkpoints):
+    if "ZBV" in name and torch.__version__ < "2.13":
+        pytest.skip("this torch has a rank send to itself, which gloo cannot")
     model = fw.convert(exact.new_model("cpu"), grad_dtype=FP32)
     parts, step = pipeline(model, name, stage_mesh(ranks, name)["pp"], checkpoints=checkpoints)
     for _ in range(2):
@@ -228,6 +230,36 @@ def test_the_two_halves_of_a_zero_bubble_backward(device, checkpoints):
     exact.assert_exact(model, replicas=1)
 
 
+class EveryKind(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.experts = nn.MultiheadAttention(8, 2), fw.GroupedLinear(2, 8, 8)
+        self.head = nn.Linear(8, 5)
+
+    def forward(self, x, depth):
+        """The output of one kind, so that no later layer keeps its node alive."""
+        x = self.attention(x, x[:4], x[2:], need_weights=False)[0]
+        if depth > 1:
+            x = self.experts(x, torch.tensor([2, 6], dtype=torch.int32))
+        if depth > 2:
+            target = torch.arange(6) % 5
+            return fw.linear_cross_entropy(x, self.head.weight, target, linear_bias=self.head.bias)
+        return x.square().sum()
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3], ids=["attention", "experts", "loss"])
+def test_every_kind_of_layer_in_a_zero_bubble_backward(depth):
+    from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
+    model, input = fw.convert(EveryKind()), torch.randn(6, 8, requires_grad=True)
+    model(input, depth).backward()
+    expected = [parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
+    _, groups = stage_backward_input([model(input, depth)], None, [input], model.parameters())
+    stage_backward_weight(model.parameters(), groups)
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected)
+
+
 @torch._functorch.config.patch(donated_buffer=False)  # or torch itself refuses
 def test_fuse_compiled_raises_in_the_two_halves_of_a_zero_bubble_backward():
     from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
@@ -236,7 +268,8 @@ def test_fuse_compiled_raises_in_the_two_halves_of_a_zero_bubble_backward():
     block = fw.convert(exact.Block(), fuse_compiled=True)
     block.compile(backend="aot_eager")
     input = torch.ones(2, exact.WIDTH, requires_grad=True)
-    _, groups = stage_backward_input([block(input).sum()], None, [input], block.parameters())
+    output = block(input)  # torch 2.11 would free a compiled node that nothing holds
+    _, groups = stage_backward_input([output.sum()], None, [input], block.parameters())
     with pytest.raises(RuntimeError, match="without fuse_compiled"):
         stage_backward_weight(block.parameters(), groups)
     assert all(parameter.grad is None for parameter in block.parameters())
