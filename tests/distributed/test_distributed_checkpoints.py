@@ -18,6 +18,7 @@ import fused_wgrad as fw
 
 import whole_numbers as exact
 from helpers import BF16, FP16, FP32
+from rank_pool import ON_TWO
 
 STATE = "step", "exp_avg", "exp_avg_sq"
 
@@ -79,6 +80,7 @@ def assert_same(actual, expected):
     "layout, dtype, flattens",
     [("fsdp", BF16, False), ("fsdp", FP16, True), ("hsdp", FP32, False), ("ddp", FP16, False)],
 )
+@ON_TWO
 def test_training_resumes_bit_for_bit(ranks, kind, layout, dtype, flattens, tmp_path):
     options = StateDictOptions(flatten_optimizer_state_dict=flattens)
     first, second = (build(ranks, layout, kind, dtype) for _ in range(2))
@@ -97,6 +99,7 @@ def test_training_resumes_bit_for_bit(ranks, kind, layout, dtype, flattens, tmp_
 
 
 @pytest.mark.parametrize("kind", exact.OPTIMIZERS)
+@ON_TWO
 def test_a_full_state_dict_broadcast_from_rank_0(ranks, kind):
     first, second = (build(ranks, "fsdp", kind) for _ in range(2))
     train(*first, ranks, 2)

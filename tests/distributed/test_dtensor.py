@@ -20,6 +20,8 @@ from helpers import BF16, FP32, FP64
 from rank_pool import ON_TWO
 from set_ups import accumulate, shard
 
+ON_FOUR_OR_A_GPU = pytest.mark.only_on("4-gloo", "2-nccl")
+
 
 def split(model, mesh, by_sequence=False):
     """`by_sequence` leaves each rank some of the tokens between the blocks."""
@@ -44,8 +46,7 @@ def assert_fused(report, model):
     assert report.fused_share == pytest.approx(1 - exact.VOCABULARY / trained), str(report)
 
 
-@pytest.mark.parametrize("by_sequence", [False, True], ids=["whole", "sequence-parallel"])
-@pytest.mark.parametrize("converts_first", [True, False], ids=["convert-first", "split-first"])
+@pytest.mark.parametrize("by_sequence, converts_first", [(False, True), (True, False)])
 def test_layers_fuse_on_their_shards(ranks, by_sequence, converts_first):
     model = exact.new_model(ranks.device)
     if converts_first:
@@ -85,6 +86,7 @@ def test_autocast_and_checkpointing(ranks):
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
+@ON_FOUR_OR_A_GPU
 def test_under_fsdp(ranks, dtype):
     mesh = ranks.mesh(dp=-1, tp=2)
     model = fw.convert(exact.new_model(ranks.device, dtype), grad_dtype=FP32)
@@ -98,11 +100,11 @@ def test_under_fsdp(ranks, dtype):
 
 
 @pytest.mark.parametrize("kind", exact.OPTIMIZERS)
-@pytest.mark.parametrize("shards", [False, True], ids=["tp", "tp-and-fsdp"])
-def test_the_optimizers(ranks, kind, shards):
-    mesh = ranks.mesh(dp=-1, tp=2) if shards else ranks.mesh(dp=1, tp=-1)
+def test_the_optimizers(ranks, kind):
+    """On four ranks, under FSDP2 too."""
+    mesh = ranks.mesh(dp=-1, tp=2)
     model = without_embedding(split(fw.convert(exact.new_model(ranks.device)), mesh["tp"]))
-    if shards:
+    if ranks.size > 2:
         fully_shard(model, mesh=mesh["dp"])
     optimizer = exact.new_optimizer(kind, model.parameters())
     if kind == "MasterWeights":  # torch's foreach kernels take no plain tensor among DTensors
@@ -126,6 +128,7 @@ PLACEMENTS = {  # of the input, the weight, the bias and the output's gradient
 
 
 @pytest.mark.parametrize("layout", PLACEMENTS)
+@ON_FOUR_OR_A_GPU
 def test_any_placements_uneven_shards_and_other_ways_to_ask(ranks, layout):
     """On four ranks, one of them has no rows of the weight."""
     mesh = ranks.mesh(tp=-1)

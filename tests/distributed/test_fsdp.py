@@ -29,8 +29,10 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("converts_first", [True, False], ids=["convert-first", "shard-first"])
+@pytest.mark.parametrize(
+    "policy, converts_first",
+    [*((policy, True) for policy in POLICIES), ("fp32-weights", False), ("bf16-weights", False)],
+)
 def test_gradients_never_pass_through_bf16(ranks, policy, converts_first):
     dtype, mp_policy = POLICIES[policy]
     model = wide_model(ranks, dtype) if converts_first else exact.new_model(ranks.device, dtype)

@@ -21,6 +21,9 @@ from helpers import BF16, FP32, assert_norm, exact_norm
 from ranks import run_on_ranks
 
 ON_GLOO = pytest.mark.only_on("2-gloo", "4-gloo")
+V_SHAPED = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="this torch has a rank send to itself, which gloo cannot"
+)
 SCHEDULES = {  # and how many stages a rank has
     "ScheduleGPipe": 1,
     "Schedule1F1B": 1,
@@ -87,11 +90,11 @@ def stage_mesh(ranks, name):
 
 
 @ON_GLOO
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=V_SHAPED if "ZBV" in name else ()) for name in SCHEDULES]
+)
 @pytest.mark.parametrize("checkpoints", [False, True], ids=["plain", "checkpointed"])
 def test_schedules_give_the_exact_gradients(ranks, name, checkpoints):
-    if "ZBV" in name and torch.__version__ < "2.13":
-        pytest.skip("this torch has a rank send to itself, which gloo cannot")
     model = fw.convert(exact.new_model("cpu"), grad_dtype=FP32)
     parts, step = pipeline(model, name, stage_mesh(ranks, name)["pp"], checkpoints=checkpoints)
     for _ in range(2):
@@ -154,9 +157,8 @@ def test_a_weight_tied_across_stages_counts_once(ranks, kind):
         assert torch.equal(first, optimizer.master(tied))
 
 
-@pytest.mark.parametrize("order", [2.0, 1.0, math.inf, -math.inf])
 @pytest.mark.parametrize("layout", ["dtensor-experts", "fsdp", "ddp", "marked"])
-def test_expert_parallel_layouts_give_the_true_norm(ranks, layout, order):
+def test_expert_parallel_layouts_give_the_true_norm(ranks, layout):
     """Each rank has one expert. The layouts differ in how the rest of the model is held."""
     mesh, dense = ranks.mesh(ep=-1), nn.Linear(4, 6, bias=False, device=ranks.device)
     gradients = (
@@ -179,8 +181,9 @@ def test_expert_parallel_layouts_give_the_true_norm(ranks, layout, order):
     )
     parameters[1].grad = experts
     everything = torch.cat([gradient.flatten() for gradient in gradients]).double()
-    total = fw.clip_grad_norm_(parameters, math.inf, order, shard_group=group)
-    assert_norm(total, everything.norm(order))
+    for order in (2.0, 1.0, math.inf, -math.inf):
+        total = fw.clip_grad_norm_(parameters, math.inf, order, shard_group=group)
+        assert_norm(total, everything.norm(order))
     with fw.track_norm(parameters, shard_group=group) as tracked:
         pass
     assert_norm(tracked.total, everything.norm())
