@@ -1,13 +1,8 @@
 // The fused layer's autograd Function for GPU tensors. In a small layer, Python's takes longer than
-// the GEMMs do. This one adds a gradient by itself only where `routine`, in _grads/_destination.py,
-// hands it the buffer. Every other case goes to a `Destination`.
-#include <ATen/DeviceAccelerator.h>
+// the GEMMs do.
 #include <ATen/autocast_mode.h>
-#include <torch/csrc/Dtype.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/autograd/custom_function.h>
 
-#include "wgrad.h"
+#include "routine.h"
 
 namespace fused_wgrad {
 namespace {
@@ -41,43 +36,9 @@ struct Layer {
 // For the weight and the bias.
 using Pair = std::pair<MaybeTensor, MaybeTensor>;
 
-py::object from_python(const char* name) {
-  static py::handle module;  // guarded by the GIL, and never released
-  if (!module) module = py::module_::import("fused_wgrad._layers._native").release();
-  return module.attr(name);
-}
-
-// Whether all that autograd would do with the parameter's gradient is to add it, on this stream.
-// Python cannot see these.
-bool only_adds(Node& accumulator, const Tensor& parameter) {
-  return parameter.is_cuda() && parameter.is_leaf() && parameter.requires_grad() &&
-         accumulator.pre_hooks().empty() && accumulator.tensor_pre_hooks().empty() &&
-         accumulator.stream() == at::accelerator::getCurrentStream(parameter.get_device());
-}
-
-struct Target {
-  Tensor buffer;
-  bool is_new_grad;
-};
-
-// Asks `routine`, which answers with a buffer, the dtype of a new `.grad`, or None. Hold the GIL.
-std::optional<Target> routine_target(const Tensor& parameter) {
-  const py::object answer = from_python("routine")(parameter);
-  if (answer.is_none()) return std::nullopt;
-  if (THPDtype_Check(answer.ptr())) {
-    return Target{at::empty_like(parameter, answer.cast<at::ScalarType>()), true};
-  }
-  const Tensor& buffer = THPVariable_Unpack(answer.ptr());
-  const bool fits = is_ordinary(buffer) && buffer.device() == parameter.device() &&
-                    buffer.sizes() == parameter.sizes();
-  return fits ? std::optional(Target{buffer, false}) : std::nullopt;
-}
-
 // Returns false, with nothing written, for any but the routine case.
 bool accumulate_if_routine(const Layer& layer, const Node& node) {
-  const bool is_plain_backward =
-      !at::GradMode::is_enabled() && torch::autograd::get_current_graph_task_exec_info()->empty();
-  if (!is_plain_backward || !only_adds(*node.next_edge(kWeight).function, layer.weight) ||
+  if (!is_plain_backward() || !only_adds(*node.next_edge(kWeight).function, layer.weight) ||
       (layer.bias && !only_adds(*node.next_edge(kBias).function, *layer.bias))) {
     return false;
   }
@@ -176,9 +137,8 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
       gradients[kInput] = layer.grad_output.mm(operand).view(saved[0].sizes());
     }
 
-    const auto running = torch::autograd::get_current_node();
-    const auto* node = dynamic_cast<torch::autograd::CppNode<FusedLinear>*>(running.get());
-    const bool has_graph = node != nullptr && &node->ctx_ == context;
+    const Node* node = node_of<FusedLinear>(context);
+    const bool has_graph = node != nullptr;
     if (!has_graph || !accumulate_if_routine(layer, *node)) {
       const auto [weight, bias] = has_graph ? decided_in_python(layer) : ordinary_gradients(layer);
       gradients[kWeight] = weight.value_or(Tensor());

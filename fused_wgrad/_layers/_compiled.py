@@ -17,11 +17,13 @@ from .._build import _extension
 from .._grads import _megatron, _wide
 from .._grads._destination import Destination, Formula, Kernel, Node
 from .._torch_internals import (
+    asked_once_by_dynamo,
     keep_in_graph,
     keep_out_of_cuda_graphs,
     running_node,
     running_pass,
     storage_id,
+    tensor_hooks,
 )
 
 _NEEDS = "fuse_compiled=True needs a plain backward()"
@@ -66,6 +68,12 @@ def destination(
                 "without fuse_compiled."
             )
         yield to
+
+
+@asked_once_by_dynamo
+def has_hooks(parameter: Tensor) -> bool:
+    """Such as one that masks an embedding's rows. It must be shown the gradient."""
+    return bool(tensor_hooks(parameter))
 
 
 def would_round(parameter: Tensor) -> bool:

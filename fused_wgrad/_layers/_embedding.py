@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _torch_internals as internals
+from .._build import _extension
 from .._grads._destination import Destination, Formula, Kernel
 from .._kernels import _reference, _rows
 from . import _compiled
@@ -27,15 +29,35 @@ class Embedding(nn.Embedding):
 
 
 def _look_up(layer: Embedding, ids: Tensor) -> Tensor:
-    weight, fuse = layer.weight, layer._fuse_compiled
+    weight = layer.weight
     is_tensor = isinstance(weight, Tensor)  # not while torch.fx traces
     trains = is_tensor and weight.requires_grad and weight.is_floating_point()
     if trains and unfused_option(layer) is None:
         if is_eager_call(ids, weight):
-            return _apply_fused(ids, weight, layer.padding_idx)
-        if is_compiled_call(ids, weight) and (fuse or _compiled.would_round(weight)):
-            return _CompiledEmbedding.apply(ids, weight, layer.padding_idx, fuse)
+            return _fused(ids, weight, layer.padding_idx)
+        if is_compiled_call(ids, weight):
+            fuse = layer._fuse_compiled and not _compiled.has_hooks(weight)
+            if fuse or _compiled.would_round(weight):
+                return _CompiledEmbedding.apply(ids, weight, layer.padding_idx, fuse)
     return nn.Embedding.forward(layer, ids)
+
+
+def _fused(ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+    module = _extension.if_loaded()
+    if (
+        module is not None
+        and _extension.serves(weight)
+        and min(ids.numel(), weight.numel()) > 0
+        # A mode must see the calls that stock makes.
+        and not internals.in_function_mode()
+        and not internals.dispatch_mode_count()
+    ):
+        return module.embedding(ids, weight, _skipped_row(padding_idx, weight.shape[0]))  # in C++
+    return _apply_fused(ids, weight, padding_idx)
+
+
+def _skipped_row(padding_idx: int | None, height: int) -> int:
+    return _NO_ROW if padding_idx is None else padding_idx % height
 
 
 def unfused_option(layer: nn.Embedding) -> str | None:
@@ -46,11 +68,11 @@ def unfused_option(layer: nn.Embedding) -> str | None:
     return "sparse" if layer.sparse else None
 
 
-def _gradient(
+def rows_gradient(
     ids: Tensor, grad_output: Tensor, height: int, padding_idx: int | None
 ) -> tuple[Kernel, Formula]:
     ids, rows = ids.reshape(-1), _reference.as_rows(grad_output)
-    skipped = _NO_ROW if padding_idx is None else padding_idx % height
+    skipped = _skipped_row(padding_idx, height)
     return (
         lambda buffer, overwrite, _: _rows.add_rows(rows, ids, buffer, overwrite, skipped),
         lambda dtype: _rows.row_sums(rows.to(dtype), ids, height, skipped),
@@ -73,7 +95,7 @@ class _FusedEmbedding(torch.autograd.Function):
             return None, None, None
         (ids,), (weight, padding_idx) = ctx.saved_tensors, ctx.layer
         with Destination(weight, ctx.next_functions[1][0], grad_output) as to:
-            to.add_with(*_gradient(ids, grad_output, len(weight), padding_idx), partial=True)
+            to.add_with(*rows_gradient(ids, grad_output, len(weight), padding_idx), partial=True)
         return None, to.result, None
 
 
@@ -111,5 +133,5 @@ def _like_output(
 def _embedding_backward(
     ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
 ) -> Tensor:
-    gradient = _gradient(ids, grad_output, len(weight), padding_idx)
+    gradient = rows_gradient(ids, grad_output, len(weight), padding_idx)
     return _compiled.deliver(weight, grad_output, *gradient, fuse, partial=True)

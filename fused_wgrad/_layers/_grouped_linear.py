@@ -129,7 +129,9 @@ def grouped_affine(
 def _compiled_way(input: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool) -> Way:
     if not (weight.requires_grad and is_compiled_call(input, weight, bias)):
         return "through the graph"
-    if fuse:
+    if fuse and not (
+        _compiled.has_hooks(weight) or (bias is not None and _compiled.has_hooks(bias))
+    ):
         return "fused"
     return "round the graph" if _compiled.would_round(weight) else "through the graph"
 

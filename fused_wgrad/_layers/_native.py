@@ -1,12 +1,13 @@
-"""What the autograd Function in csrc/torch/linear.cpp asks of Python during backward."""
+"""What the autograd Functions in csrc/torch ask of Python during backward."""
 
 import torch
 from torch import Tensor
 
-from .._grads._destination import parameter_gradients
+from .._grads._destination import Destination, parameter_gradients
 from .._grads._destination import routine as routine
 from .._kernels import _reference
 from .._torch_internals import running_node
+from ._embedding import rows_gradient
 
 
 def gradients_of_running_node(
@@ -20,3 +21,16 @@ def gradients_of_running_node(
 
 def wide_product(input: Tensor, grad_output: Tensor) -> Tensor:
     return _reference.product(input, grad_output, torch.promote_types(input.dtype, torch.float32))
+
+
+def gradient_of_rows(
+    ids: Tensor, grad_output: Tensor, weight: Tensor, skipped_place: int, has_graph: bool
+) -> Tensor | None:
+    """An embedding's, in every case that is not routine. Compiled autograd runs without a graph."""
+    padding_idx = None if skipped_place < 0 else skipped_place
+    kernel, formula = rows_gradient(ids, grad_output, len(weight), padding_idx)
+    if not has_graph:
+        return formula(torch.float32)
+    with Destination(weight, running_node().next_functions[1][0], grad_output) as to:
+        to.add_with(kernel, formula, partial=True)
+    return to.result

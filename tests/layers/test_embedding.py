@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fused_wgrad as fw
+from fused_wgrad._layers import _native
 
 from helpers import BF16, FP16, FP32, FP64, assert_matches, no_host_sync, product, randn
 
@@ -47,6 +48,45 @@ def test_frequent_tokens_are_summed_in_fp32(device, dtype, mode):
     expected = 4 * row_sums(ids, grad_outputs)
     expected[1] = 0
     assert_matches(getattr(layer.weight, "main_grad", layer.weight.grad), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_a_hook_masks_rows_under_fuse_compiled(device, dtype):
+    layer = nn.Embedding(50, 8, device=device, dtype=dtype)
+    fw.convert(layer, grad_dtype=FP32, fuse_compiled=True)
+    mask = torch.arange(50, device=device)[:, None] > 3
+    layer.weight.register_hook(lambda gradient: gradient * mask)
+    torch.compiler.reset()
+    layer.compile(fullgraph=True, backend="aot_eager")
+    ids, grad_output = frequent_ids(300, device=device), randn(300, 8, dtype=dtype, device=device)
+    layer(ids).backward(grad_output)
+    assert_matches(layer.weight.grad, row_sums(ids, grad_output) * mask, dtype)
+
+
+def test_autograd_grad_and_a_second_backward(device):
+    layer = fw.convert(nn.Embedding(50, 8, padding_idx=0, device=device))
+    ids, grad_output = frequent_ids(20, 3, device=device).T, randn(20, 3, 8, device=device)
+    output, grad_output = layer(ids), grad_output.transpose(0, 1)
+    expected = row_sums(ids, grad_output)
+    expected[0] = 0
+    (asked,) = torch.autograd.grad(output, layer.weight, grad_output, retain_graph=True)
+    assert layer.weight.grad is None
+    assert_matches(asked, expected, FP32)
+    for _ in range(2):
+        output.backward(grad_output, retain_graph=True)
+    assert_matches(layer.weight.grad, 2 * expected, FP32)
+
+
+@pytest.mark.gpu
+def test_the_usual_backward_needs_no_destination(monkeypatch):
+    monkeypatch.delattr(_native, "gradient_of_rows")
+    layer = fw.convert(nn.Embedding(50, 8, device="cuda", dtype=BF16), grad_dtype=FP32)
+    ids, grad_output = frequent_ids(90, device="cuda"), randn(90, 8, dtype=BF16, device="cuda")
+    for _ in range(2):
+        output = layer(ids)
+        output.backward(grad_output)
+    assert "FusedEmbedding>" in output.grad_fn.name()
+    assert_matches(layer.weight.grad, 2 * row_sums(ids, grad_output))
 
 
 def test_a_16_bit_gradient_is_rounded_once(device):
