@@ -53,8 +53,9 @@ def torchrun(size, script, *arguments, needs):
             pytest.skip(f"needs {name}")
     launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"
     local = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
     settings = {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), *inherited]),
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
