@@ -1,62 +1,11 @@
-"""Each recipe of docs/recipes.md runs as printed, learns, and fuses its gradients."""
-
-import importlib.util
-import math
-import os
-import re
-from pathlib import Path
+"""The recipes for one process."""
 
 import pytest
 import torch
 
-import fused_wgrad as fw
+from recipes import ON_GPU, ON_RANKS, RECIPES, check, skip_without_frameworks
 
-from helpers import FP32, assert_matches, product
-from ranks import run_on_ranks
-
-ROOT = Path(__file__).resolve().parents[1]
-BEGINNING, *SECTIONS = re.split(r"^## ", (ROOT / "docs" / "recipes.md").read_text(), flags=re.M)
-RECIPES = {section.splitlines()[0]: section for section in SECTIONS}
-ON_RANKS = ["FSDP2", "DDP", "Megatron"]
-NEEDS = {
-    "The Hugging Face Trainer": "accelerate",
-    "TRL": "trl",
-    "Lightning": "lightning",
-    "Megatron": "megatron",
-}
-
-ON_GPU = torch.cuda.is_available()  # the recipes choose their device
 pytestmark = [pytest.mark.gpu] if ON_GPU else []
-
-
-def code_of(text):
-    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
-
-
-def skip_without_frameworks(title):
-    for name in ("transformers", NEEDS.get(title, "torch")):
-        if importlib.util.find_spec(name) is None:
-            pytest.skip(f"needs {name}")
-
-
-def check(title):
-    names = {"__name__": "__main__"}
-    torch.manual_seed(0)
-    if title == "Megatron":
-        exec(code_of(RECIPES[title]), names)
-        grad_output = torch.ones_like(names["output"])
-        assert_matches(names["layer"].weight.main_grad, product(names["input"], grad_output))
-        return
-
-    exec(code_of(BEGINNING + RECIPES[title]), names)
-    model = names["model"]
-    tokens = names["tokens"][:8].to(model.device)
-    with fw.report(model) as report:
-        loss = names.get("parallel", model)(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-    assert loss < math.log(model.config.vocab_size) - 0.5  # where a random model starts
-    assert report.fused_share > (0.8 if title == "TRL" else 0.98)  # which bypasses the head
-    assert {parameter.grad.dtype for parameter in model.parameters()} == {FP32}
 
 
 @pytest.mark.parametrize("title", [title for title in RECIPES if title not in ON_RANKS])
@@ -65,16 +14,3 @@ def test_in_one_process(title, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with torch.compiler.set_stance(force_backend="aot_eager"):  # Inductor would take a minute
         check(title)
-
-
-def check_each(rank, titles):
-    os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
-    for title in titles:
-        check(title)
-
-
-@pytest.mark.parametrize("titles", [["FSDP2", "DDP"], ["Megatron"]], ids=" and ".join)
-def test_on_ranks(titles):
-    skip_without_frameworks(titles[0])
-    size, backend = (1, "nccl") if ON_GPU else (2, "gloo")
-    run_on_ranks(size, check_each, titles, backend=backend)
