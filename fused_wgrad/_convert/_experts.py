@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .. import _torch_internals as internals
+from .._grads._gradients import is_folded_by_owner
 from .._layers._calls import is_plain_call
 from .._layers._experts import run_experts
 from ._kind import Kind, Options
@@ -60,6 +61,7 @@ def _forward(
         is_ours = type(weight) in (Tensor, nn.Parameter) and not internals.in_export()
     else:
         is_ours = is_plain_call(hidden_states, weight)
+    is_ours = is_ours and not is_folded_by_owner(weight)
     if (trains and is_ours) or config.replaced == _NAME:
         return run_experts(experts, *arguments, config.fuse_compiled, config.reuse_casts)
     registry = sys.modules[_REGISTRY_MODULE].ALL_EXPERTS_FUNCTIONS

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._grads._gradients import is_folded_by_owner
 from .._layers._linear import affine
 from ._kind import LayerKind
 
@@ -32,12 +33,18 @@ class SpeltOutLinear(nn.Module):
         if torch.jit.is_scripting():
             output = F.linear(input, self.weight, inner)
         else:  # TorchScript does not compile this branch
-            output = affine(
-                input, self.weight, inner, False, self._fuse_compiled, self._reuse_casts
-            )
+            output = _product(input, self.weight, inner, self._fuse_compiled, self._reuse_casts)
         if bias is not None and self._adds_bias_after:  # which rounds twice, as it did
             output = output + bias
         return output
+
+
+def _product(
+    input: Tensor, weight: Tensor, bias: Tensor | None, fuse_compiled: bool, reuse_casts: bool
+) -> Tensor:
+    if is_folded_by_owner(weight):
+        return F.linear(input, weight, bias)
+    return affine(input, weight, bias, False, fuse_compiled, reuse_casts)
 
 
 @functools.cache

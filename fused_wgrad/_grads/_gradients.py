@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._build import _extension
 from .._kernels import _checks
-from .._torch_internals import post_accumulate_hooks, replace_clipping
+from .._torch_internals import asked_once_by_dynamo, post_accumulate_hooks, replace_clipping
 from . import _ddp, _ledger, _threads, _wide, _writes
 
 # Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
@@ -87,6 +87,23 @@ def main_grad_of(parameter: Tensor) -> Tensor | None:
 def _is_attached(main_grad: Tensor | None) -> bool:
     """Whether `attach_main_grads` made it. This mark survives pickling, and the hook does not."""
     return hasattr(main_grad, "_fused_wgrad_attached")
+
+
+def is_folded_by_owner(parameter: Tensor) -> bool:
+    """Whether it has a `main_grad` set by hand, and a hook that may move `.grad` there.
+
+    Such a hook need not expect None from a kind of layer that 0.1.0 did not fuse.
+    """
+    return type(parameter) is torch.nn.Parameter and _is_folded_by_owner(parameter)
+
+
+@asked_once_by_dynamo
+def _is_folded_by_owner(parameter: Tensor) -> bool:
+    main_grad = main_grad_of(parameter)
+    if main_grad is None or _is_attached(main_grad):
+        return False
+    hooks = post_accumulate_hooks(parameter) or {}
+    return not all(isinstance(hook, Watch) for hook in hooks.values())
 
 
 def is_stale(main_grad: Tensor | None) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .. import _torch_internals as internals
 from .._build._extension import PLAIN_TYPES
 from .._grads._destination import Destination
+from .._grads._gradients import is_folded_by_owner
 from .._kernels import _reference, _wgrad
 from ._autocast import autocast_operands, kept_cast
 from ._calls import is_eager_pass
@@ -69,6 +70,8 @@ def _project(
     """Unless query, key and value are one tensor, `weight` may be a third or two of the whole."""
     whole, whole_bias = layer.in_proj_weight, layer.in_proj_bias
     is_part = whole is not None and internals.base_of(weight) is whole
+    if is_folded_by_owner(whole if is_part else weight):
+        return F.linear(input, weight, bias)
     if not (is_part and can_fuse(input, whole, whole_bias)):
         return affine(input, weight, bias, False, False, layer._reuse_casts)
     first = (weight.storage_offset() - whole.storage_offset()) // whole.stride(0)

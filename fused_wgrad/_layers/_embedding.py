@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import _torch_internals as internals
 from .._build import _extension
 from .._grads._destination import Destination, Formula, Kernel
+from .._grads._gradients import is_folded_by_owner
 from .._kernels import _reference, _rows
 from . import _compiled
 from ._calls import is_compiled_call, is_eager_call
@@ -32,7 +33,7 @@ def _look_up(layer: Embedding, ids: Tensor) -> Tensor:
     weight = layer.weight
     is_tensor = isinstance(weight, Tensor)  # not while torch.fx traces
     trains = is_tensor and weight.requires_grad and weight.is_floating_point()
-    if trains and unfused_option(layer) is None:
+    if trains and unfused_option(layer) is None and not is_folded_by_owner(weight):
         if is_eager_call(ids, weight):
             return _fused(ids, weight, layer.padding_idx)
         if is_compiled_call(ids, weight):

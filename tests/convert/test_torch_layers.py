@@ -94,6 +94,23 @@ class Tagger(nn.Module):
         return self.head(self.attention(rows, rows, rows, need_weights=False)[0])
 
 
+def test_hooks_that_move_grad_to_a_main_grad_set_by_hand_still_find_it():
+    def move(parameter):
+        parameter.main_grad += parameter.grad
+        parameter.grad = None
+
+    stock, ids = Tagger(), torch.randint(9, (5, 2))
+    fused = fw.convert(copy.deepcopy(stock), fuse_compiled=True)
+    for parameter in fused.parameters():
+        parameter.main_grad = torch.zeros_like(parameter)
+        parameter.register_post_accumulate_grad_hook(move)
+    torch.compiler.reset()
+    for model in (stock, stock, fused, torch.compile(fused, fullgraph=True, backend="aot_eager")):
+        model(ids).square().sum().backward()
+    expected = [parameter.grad for parameter in stock.parameters()]
+    torch.testing.assert_close([parameter.main_grad for parameter in fused.parameters()], expected)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", ["fx", "script", "export", "strict export"])
 def test_converted_layers_are_exported_as_stock(how):
