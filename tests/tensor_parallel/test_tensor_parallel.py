@@ -42,6 +42,7 @@ CHECKPOINTS = [
     checkpoints.a_checkpoint_holds_the_whole_model_by_every_route,
     checkpoints.whole_tensors_load_and_are_gathered,
     checkpoints.state_dict_still_holds_plain_shards,
+    checkpoints.a_checkpoint_with_keys_for_each_rank_takes_detached_shards,
     checkpoints.pruned_and_parametrized_shards_are_saved_whole,
 ]
 RESHARDING = [

@@ -118,6 +118,19 @@ def state_dict_still_holds_plain_shards(setting):
     assert dropped is None
 
 
+def a_checkpoint_with_keys_for_each_rank_takes_detached_shards(setting):
+    twins, key = Twins(setting), f"rank {setting.group.rank()}"
+    bare = {name: parameter.detach().clone() for name, parameter in twins.model.named_parameters()}
+    dcp.save({key: bare}, checkpoint_id=setting.folder)
+    state = erased(twins.model).state_dict()
+    if setting.size > 1:
+        with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+            dcp.load({key: state}, checkpoint_id=setting.folder)
+    detached = {name: tensor.detach() for name, tensor in state.items()}
+    dcp.load({key: detached}, checkpoint_id=setting.folder)
+    assert_holds_its_shards(twins, twins.model)
+
+
 def pruned_and_parametrized_shards_are_saved_whole(setting):
     twins = Twins(setting, FP64)
     mask = setting.signs(24, 8).abs()
