@@ -100,7 +100,9 @@ def _shard_and_groups(
     groups = (
         mesh.get_group(dim) for dim, place in enumerate(placements) if not place.is_replicate()
     )
-    return local(gradient.redistribute(mesh, placements)).detach(), (*groups, *own)
+    if tuple(placements) != gradient.placements:  # even an idle redistribute is slow on the host
+        gradient = gradient.redistribute(mesh, placements)
+    return local(gradient).detach(), (*groups, *own)
 
 
 def whole_norms(
