@@ -11,6 +11,7 @@ import functools
 import importlib
 import operator
 import sys
+import traceback
 import warnings
 import weakref
 from collections import OrderedDict
@@ -261,15 +262,20 @@ _set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 _FUNCTIONS_OWN_THEIR_NODES = torch.__version__ >= "2.13"
 
 
+def _is_called_by_pipeline() -> bool:
+    package = "torch.distributed.pipelining"
+    return package in sys.modules and any(
+        frame.f_globals.get("__package__") == package for frame, _ in traceback.walk_stack(None)
+    )
+
+
 def for_split_backward(output: Tensor) -> Tensor:
     """Keeps a Python Function's node alive until a zero-bubble schedule's second pass.
 
     The schedule frees the graph, and keeps the node's Python object and its output's gradient. In
     an older torch that object does not own the node, so the gradient is made to.
     """
-    if _FUNCTIONS_OWN_THEIR_NODES or "torch.distributed.pipelining" not in sys.modules:
-        return output
-    if output.grad_fn is None:
+    if _FUNCTIONS_OWN_THEIR_NODES or output.grad_fn is None or not _is_called_by_pipeline():
         return output
     alias, owner = (torch.ops.aten._unsafe_view(output, output.shape) for _ in range(2))
     owning_node = owner.grad_fn

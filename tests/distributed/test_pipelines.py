@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -216,6 +217,20 @@ def test_fuse_compiled_fuses_under_1f1b(ranks):
     assert report.fused_share > 0.95
 
 
+def as_a_stage(module, *inputs):
+    return pipelining.PipelineStage.forward_maybe_with_nosync(
+        SimpleNamespace(submod=module), *inputs
+    )
+
+
+def test_outside_a_pipeline_a_layer_adds_only_its_own_node():
+    layer = fw.Linear(4, 4)
+    output = layer(torch.ones(2, 4))
+    assert "FusedLinear" in output.grad_fn.name()
+    output.gather(1, torch.zeros(2, 1, dtype=torch.int64), sparse_grad=True).sum().backward()
+    assert layer.bias.grad.to_dense().tolist() == [2, 0, 0, 0]
+
+
 @pytest.mark.parametrize("checkpoints", [False, True], ids=["plain", "checkpointed"])
 def test_the_two_halves_of_a_zero_bubble_backward(device, checkpoints):
     """In one process, which lets a GPU's own autograd Function take them."""
@@ -226,7 +241,7 @@ def test_the_two_halves_of_a_zero_bubble_backward(device, checkpoints):
     for ids, target in exact.batches(0, device):
         hidden = Part(model, 0, 2, checkpoints)(ids)
         input = hidden.detach().requires_grad_()
-        loss = exact.loss_of(last(input), target)
+        loss = exact.loss_of(as_a_stage(last, input), target)
         (grad_input,), groups = stage_backward_input([loss], None, [input], last.parameters())
         hidden.backward(grad_input)
         stage_backward_weight(last.parameters(), groups)
@@ -258,7 +273,8 @@ def test_every_kind_of_layer_in_a_zero_bubble_backward(depth):
     model(input, depth).backward()
     expected = [parameter.grad for parameter in model.parameters()]
     model.zero_grad()
-    _, groups = stage_backward_input([model(input, depth)], None, [input], model.parameters())
+    output = as_a_stage(model, input, depth)
+    _, groups = stage_backward_input([output], None, [input], model.parameters())
     stage_backward_weight(model.parameters(), groups)
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected)
 
