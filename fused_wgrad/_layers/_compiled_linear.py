@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._grads._destination import parameter_gradients
+from .._grads._destination import Node, parameter_gradients
 from .._kernels import _reference, _wgrad
 from . import _compiled
 from ._autocast import autocast_dtype
@@ -57,7 +57,8 @@ class _CompiledLinear(torch.autograd.Function):
         elif weight.dtype is torch.float32:
             grad_weight, grad_bias = _in_fp32(*layer)
         else:
-            grad_weight, grad_bias = torch.ops.fused_wgrad.linear_gradients(*layer)
+            torch.ops.fused_wgrad.linear_round_the_graph(*layer)
+            grad_weight, grad_bias = torch.ops.fused_wgrad.linear_through_the_graph(*layer)
         grad_bias = None if bias is None else grad_bias
         return grad_output.matmul(operand), None, grad_weight, grad_bias, None, None
 
@@ -86,28 +87,46 @@ def _like_parameters(
     return weight.new_empty(weight.shape), for_bias
 
 
-@backward_operator("fused_wgrad::linear_gradients", _like_parameters)
-@torch.no_grad()
-def _linear_gradients(
-    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-) -> tuple[Tensor, Tensor]:
-    """A compiled graph returns a 16-bit parameter's gradient in 16 bits, whatever its `grad_dtype`.
+def _accumulators(weight: Tensor, bias: Tensor | None) -> tuple[Node, Node] | None:
+    to_weight, to_bias = find_accumulator(weight), None if bias is None else find_accumulator(bias)
+    is_lost = to_weight is None or (bias is not None and to_bias is None)
+    return None if is_lost else (to_weight, to_bias)
 
-    So this returns zeros, and sends the gradients round the graph. It rounds them only where the
-    parameters cannot be found.
-    """
-    outputs = _like_parameters(input, grad_output, weight, bias, transposed)
-    nodes = [find_accumulator(saved) for saved in (weight, bias) if saved is not None]
-    if None in nodes:
-        wide = _in_fp32(input, grad_output, weight, bias, transposed)
-        for output, gradient in zip(outputs, wide, strict=True):
-            if gradient is not None:
-                output.copy_(gradient)
-        return outputs
-    to_weight, to_bias = nodes[0], None if bias is None else nodes[1]
+
+@backward_operator("fused_wgrad::linear_round_the_graph")
+@torch.no_grad()
+def _round_the_graph(
+    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+) -> None:
+    """A compiled graph would return a 16-bit parameter's gradient in 16 bits."""
+    if (nodes := _accumulators(weight, bias)) is None:
+        return
+    to_weight, to_bias = nodes
     parameters = to_weight.variable, to_bias and to_bias.variable
     left = parameter_gradients(input, grad_output, *parameters, to_weight, to_bias, 0, transposed)
-    for node, gradient in zip((to_weight, to_bias), left, strict=True):
+    for node, gradient in zip(nodes, left, strict=True):
         if gradient is not None:
             hand_to_autograd(node, gradient)
-    return outputs[0].zero_(), outputs[1].zero_()
+
+
+# Apart from the one above: torch 2.11 would unpack the results of an operator with an effect inside
+# a CUDA graph, which fails.
+@torch.library.custom_op(
+    "fused_wgrad::linear_through_the_graph", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+@torch.no_grad()
+def _through_the_graph(
+    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    """Zeros, or the rounded gradients where the parameters cannot be found."""
+    outputs = _like_parameters(input, grad_output, weight, bias, transposed)
+    if _accumulators(weight, bias) is not None:
+        return outputs[0].zero_(), outputs[1].zero_()
+    wide = _in_fp32(input, grad_output, weight, bias, transposed)
+    for output, gradient in zip(outputs, wide, strict=True):
+        if gradient is not None:
+            output.copy_(gradient)
+    return outputs
+
+
+_through_the_graph.register_fake(_like_parameters)
