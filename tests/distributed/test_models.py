@@ -67,11 +67,12 @@ def train_and_compare(ranks, name, engine, loss_function=None):
             output.loss.backward()
     for inputs in batches:
         (stock(**inputs).loss / 2).backward()
-    for parameter, twin in zip(model.parameters(), stock.parameters(), strict=True):
+    for (key, parameter), twin in zip(model.named_parameters(), stock.parameters(), strict=True):
         gradient = parameter.grad
         gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
         assert gradient.dtype is FP32
-        assert relative_error(gradient, twin.grad) < (5e-2 if "bf16" in engine else 1e-4)
+        error = relative_error(gradient, twin.grad)
+        assert error < (5e-2 if "bf16" in engine else 1e-4), (key, error)
     return output, report
 
 
