@@ -259,13 +259,15 @@ _strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
 _set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 
 
+_PIPELINING = "torch.distributed.pipelining"
 _FUNCTIONS_OWN_THEIR_NODES = torch.__version__ >= "2.13"
 
 
-def _is_called_by_pipeline() -> bool:
-    package = "torch.distributed.pipelining"
+def is_called_from(package: str) -> bool:
+    """Whether any caller, however far up, is in this package."""
     return package in sys.modules and any(
-        frame.f_globals.get("__package__") == package for frame, _ in traceback.walk_stack(None)
+        frame.f_globals.get("__name__", "").startswith(package)
+        for frame, _ in traceback.walk_stack(None)
     )
 
 
@@ -275,7 +277,7 @@ def for_split_backward(output: Tensor) -> Tensor:
     The schedule frees the graph, and keeps the node's Python object and its output's gradient. In
     an older torch that object does not own the node, so the gradient is made to.
     """
-    if _FUNCTIONS_OWN_THEIR_NODES or output.grad_fn is None or not _is_called_by_pipeline():
+    if _FUNCTIONS_OWN_THEIR_NODES or output.grad_fn is None or not is_called_from(_PIPELINING):
         return output
     alias, owner = (torch.ops.aten._unsafe_view(output, output.shape) for _ in range(2))
     owning_node = owner.grad_fn

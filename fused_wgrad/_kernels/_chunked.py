@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._build import _extension
+from ._reference import packed
 
 
 class ChunkedGemm(Protocol):
@@ -61,12 +62,6 @@ class _Reference:
                 torch.mm(rows, self._matrix, out=product)
             else:
                 torch.addmm(self._bias, rows, self._matrix, out=product)
-
-
-def packed(matrix: Tensor) -> Tensor:
-    """`matrix`, or a copy of it, with contiguous rows from a 16-byte boundary."""
-    matrix = matrix.resolve_neg().contiguous()
-    return matrix.clone() if matrix.data_ptr() % 16 else matrix
 
 
 def _takes_reference(tensor: Tensor) -> bool:

@@ -23,13 +23,6 @@ def stays_on_device(rows: Tensor, matrices: Tensor, offs: Tensor) -> bool:
     )
 
 
-def packed(rows: Tensor) -> Tensor:
-    """A copy, if need be, costs less than losing the kernels that read the offsets on the GPU."""
-    if rows.is_contiguous() and rows.data_ptr() % 16 == 0:
-        return rows
-    return rows.clone(memory_format=torch.contiguous_format)
-
-
 def group_of_each_row(offs: Tensor, rows: Tensor) -> Tensor:
     """Rows past the last offset get `len(offs)`."""
     ends = _reference.clamped(offs, len(rows)).to(rows.device)
@@ -41,7 +34,7 @@ def multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None =
     if not stays_on_device(rows, matrices, offs):
         return multiply_each(rows, matrices, offs, bias)
     ends = _reference.clamped(offs, len(rows)).int()
-    result = internals.grouped_mm(packed(rows), matrices, ends)
+    result = internals.grouped_mm(_reference.packed(rows), matrices, ends)
     if bias is not None:
         result += bias.index_select(0, group_of_each_row(ends, rows).clamp_(max=len(bias) - 1))
     if _extension.serves(result) and not internals.dispatch_mode_count():

@@ -31,6 +31,12 @@ def _wide_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype if tensor.element_size() >= 4 else torch.float32
 
 
+def packed(matrix: Tensor) -> Tensor:
+    """`matrix`, or a copy of it, with contiguous rows from a 16-byte boundary."""
+    matrix = matrix.resolve_neg().contiguous()
+    return matrix.clone() if matrix.data_ptr() % 16 else matrix
+
+
 def _in_whole_grains(input: Tensor, grad_output: Tensor) -> list[tuple[Tensor, Tensor]]:
     """The factors of one or two products, whose sum is `grad_output.T @ input`.
 

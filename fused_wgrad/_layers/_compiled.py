@@ -29,22 +29,29 @@ from .._torch_internals import (
 _NEEDS = "fuse_compiled=True needs a plain backward()"
 
 
-def backward_operator(
-    name: str, fake: Callable[..., Any] = lambda *_: None
-) -> Callable[[Callable[..., Any]], CustomOpDef]:
+def backward_operator(name: str) -> Callable[[Callable[..., None]], CustomOpDef]:
     """For one that adds to gradients: it is never dropped or merged, nor put in a CUDA graph.
 
-    `fake` makes empty tensors like its results, if it has any.
+    It can have no results, which torch 2.11 would unpack inside a CUDA graph.
     """
 
-    def traced(*arguments: Any) -> Any:
-        keep_out_of_cuda_graphs(name)
-        return fake(*arguments)
+    def define(body: Callable[..., None]) -> CustomOpDef:
+        operator = output_operator(name, lambda *_: keep_out_of_cuda_graphs(name))(body)
+        keep_in_graph(operator)
+        return operator
+
+    return define
+
+
+def output_operator(
+    name: str, fake: Callable[..., Any]
+) -> Callable[[Callable[..., Any]], CustomOpDef]:
+    """For one that looks for the parameters. `fake` makes empty tensors like its results."""
 
     def define(body: Callable[..., Any]) -> CustomOpDef:
-        operator = custom_op(name, body, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-        operator.register_fake(traced)
-        keep_in_graph(operator)
+        tags = (torch.Tag.cudagraph_unsafe,)
+        operator = custom_op(name, torch.no_grad()(body), mutates_args=(), tags=tags)
+        operator.register_fake(fake)
         return operator
 
     return define
@@ -60,7 +67,7 @@ def destination(
     """
     accumulator = None if saved is None else _accumulator_of(saved)
     parameter: Any = accumulator and accumulator.variable
-    with torch.no_grad(), Destination(parameter, accumulator, operand, in_parts=in_parts) as to:
+    with Destination(parameter, accumulator, operand, in_parts=in_parts) as to:
         if to.wanted and (to.obstacle is not None or _megatron.manages(parameter)):
             raise RuntimeError(
                 f"{_NEEDS}, but the gradient of a parameter of shape {tuple(parameter.shape)} must "
@@ -81,9 +88,8 @@ def would_round(parameter: Tensor) -> bool:
     return parameter.dtype in (torch.bfloat16, torch.float16) and _wide.may_be_wide(parameter)
 
 
-@torch.no_grad()
 def deliver(
-    saved: Tensor | None,
+    saved: Tensor,
     operand: Tensor,
     kernel: Kernel,
     formula: Formula,
@@ -91,32 +97,35 @@ def deliver(
     *,
     partial: bool = False,
     in_parts: bool = False,
-) -> Tensor:
-    """`Destination.add_with`, in such an operator. Returns what the graph is to output for it.
+) -> None:
+    """`Destination.add_with`, in such an operator.
 
-    That is nothing if it must `fuse`. Otherwise it is zeros, and the gradient goes round the graph,
-    which would round it. Only where the parameter cannot be found is it the gradient itself.
+    Unless it must `fuse`, the graph also has an output for this gradient, from `graph_output`.
     """
-    output = graph_output(saved, operand, fuse)
-    if saved is None:
-        return output
     if fuse:
         with destination(saved, operand, in_parts=in_parts) as to:
             to.add_with(kernel, formula, partial=partial)
-        return output
-    accumulator = find_accumulator(saved)
-    if accumulator is None:
-        return output.copy_(formula(torch.promote_types(operand.dtype, torch.float32)))
-    with Destination(accumulator.variable, accumulator, operand, in_parts=in_parts) as to:
-        to.add_with(kernel, formula, partial=partial)
-    if to.result is not None:
-        hand_to_autograd(accumulator, to.result)
-    return output.zero_()
+    elif (accumulator := find_accumulator(saved)) is not None:
+        with Destination(accumulator.variable, accumulator, operand, in_parts=in_parts) as to:
+            to.add_with(kernel, formula, partial=partial)
+        if to.result is not None:
+            hand_to_autograd(accumulator, to.result)
 
 
-def graph_output(saved: Tensor | None, operand: Tensor, fuse: bool) -> Tensor:
-    """An empty tensor like `deliver`'s result."""
-    return operand.new_empty(0) if fuse or saved is None else saved.new_empty(saved.shape)
+def graph_output(saved: Tensor, formula: Formula) -> Tensor:
+    """Zeros, since `deliver` has taken the gradient round the graph, which would round it.
+
+    Only where the parameter cannot be found is it the gradient itself.
+    """
+    output = saved.new_empty(saved.shape)
+    is_found = find_accumulator(saved) is not None
+    return output.zero_() if is_found else output.copy_(formula(torch.float32))
+
+
+def like_parameters(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Empty outputs for the two. An operator cannot return None."""
+    for_bias = weight.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+    return weight.new_empty(weight.shape), for_bias
 
 
 def hand_to_autograd(accumulator: Node, gradient: Tensor) -> None:

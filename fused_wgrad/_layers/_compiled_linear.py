@@ -80,11 +80,10 @@ def _linear_backward(
         to_weight.add_product(input, grad_output, to_bias, transposed=transposed)
 
 
-def _like_parameters(
+def _like_outputs(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> tuple[Tensor, Tensor]:
-    for_bias = weight.new_empty(0) if bias is None else bias.new_empty(bias.shape)
-    return weight.new_empty(weight.shape), for_bias
+    return _compiled.like_parameters(weight, bias)
 
 
 def _accumulators(weight: Tensor, bias: Tensor | None) -> tuple[Node, Node] | None:
@@ -94,7 +93,6 @@ def _accumulators(weight: Tensor, bias: Tensor | None) -> tuple[Node, Node] | No
 
 
 @backward_operator("fused_wgrad::linear_round_the_graph")
-@torch.no_grad()
 def _round_the_graph(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> None:
@@ -109,17 +107,12 @@ def _round_the_graph(
             hand_to_autograd(node, gradient)
 
 
-# Apart from the one above: torch 2.11 would unpack the results of an operator with an effect inside
-# a CUDA graph, which fails.
-@torch.library.custom_op(
-    "fused_wgrad::linear_through_the_graph", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-@torch.no_grad()
+@_compiled.output_operator("fused_wgrad::linear_through_the_graph", _like_outputs)
 def _through_the_graph(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> tuple[Tensor, Tensor]:
     """Zeros, or the rounded gradients where the parameters cannot be found."""
-    outputs = _like_parameters(input, grad_output, weight, bias, transposed)
+    outputs = _compiled.like_parameters(weight, bias)
     if _accumulators(weight, bias) is not None:
         return outputs[0].zero_(), outputs[1].zero_()
     wide = _in_fp32(input, grad_output, weight, bias, transposed)
@@ -127,6 +120,3 @@ def _through_the_graph(
         if gradient is not None:
             output.copy_(gradient)
     return outputs
-
-
-_through_the_graph.register_fake(_like_parameters)

@@ -118,21 +118,28 @@ class _CompiledEmbedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         ids, weight = ctx.saved_tensors
-        output = torch.ops.fused_wgrad.embedding_backward(
-            ids, grad_output, weight, ctx.padding_idx, ctx.fuse
-        )
-        return None, None if ctx.fuse else output, None, None
+        operators, layer = torch.ops.fused_wgrad, (ids, grad_output, weight, ctx.padding_idx)
+        operators.embedding_backward(*layer, ctx.fuse)
+        return None, None if ctx.fuse else operators.embedding_through_the_graph(*layer), None, None
+
+
+@_compiled.backward_operator("fused_wgrad::embedding_backward")
+def _embedding_backward(
+    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
+) -> None:
+    gradient = rows_gradient(ids, grad_output, len(weight), padding_idx)
+    _compiled.deliver(weight, grad_output, *gradient, fuse, partial=True)
 
 
 def _like_output(
-    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
+    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None
 ) -> Tensor:
-    return _compiled.graph_output(weight, grad_output, fuse)
+    return weight.new_empty(weight.shape)
 
 
-@_compiled.backward_operator("fused_wgrad::embedding_backward", _like_output)
-def _embedding_backward(
-    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None, fuse: bool
+@_compiled.output_operator("fused_wgrad::embedding_through_the_graph", _like_output)
+def _through_the_graph(
+    ids: Tensor, grad_output: Tensor, weight: Tensor, padding_idx: int | None
 ) -> Tensor:
-    gradient = rows_gradient(ids, grad_output, len(weight), padding_idx)
-    return _compiled.deliver(weight, grad_output, *gradient, fuse, partial=True)
+    _, formula = rows_gradient(ids, grad_output, len(weight), padding_idx)
+    return _compiled.graph_output(weight, formula)

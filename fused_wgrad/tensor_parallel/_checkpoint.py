@@ -8,7 +8,6 @@ own calls, such as `get_state_dict`. Other callers get plain tensors that answer
 import copy
 import functools
 import sys
-import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._grads import _sharding
 from .._optim import _base, _wrapper
+from .._torch_internals import is_called_from
 from ._split import Split
 
 StateDict = dict[str, Any]
@@ -96,8 +96,7 @@ def _split_entries(
 
 
 def _described(part: Tensor, split: Split) -> Tensor:
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    if any(name.startswith(_CHECKPOINT) for name in callers):
+    if is_called_from(_CHECKPOINT):
         return split.whole(part)
     return _Answers.attached_to(part.detach(), split)
 

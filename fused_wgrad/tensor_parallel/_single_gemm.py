@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._kernels._chunked import ChunkedGemm, chunked_gemm, copy_beside_gemm, packed, sum_terms
+from .._kernels._chunked import ChunkedGemm, chunked_gemm, copy_beside_gemm, sum_terms
+from .._kernels._reference import packed
 from ._streams import beside
 from ._transport import Transport
 

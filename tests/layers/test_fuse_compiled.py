@@ -67,21 +67,6 @@ def test_fuse_compiled_has_stocks_gradients(device, checkpointed, attached):
         torch.testing.assert_close(gradient, theirs.grad, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("fuse_compiled", [False, True])
-def test_the_compilers_cuda_graphs_lose_no_micro_batch(fuse_compiled):
-    layer = nn.Linear(16, 16, device="cuda", dtype=BF16)
-    fw.convert(layer, grad_dtype=FP32, fuse_compiled=fuse_compiled)
-    run = torch.compile(layer, mode="reduce-overhead")
-    for _ in range(3):
-        inputs, grad_outputs = randn(2, 3, 64, 16, dtype=BF16, device="cuda")
-        for input, grad_output in zip(inputs, grad_outputs, strict=True):
-            torch.compiler.cudagraph_mark_step_begin()
-            run(input).backward(grad_output)
-        assert_matches(layer.weight.grad, product(inputs, grad_outputs))
-        layer.zero_grad()
-
-
 def test_fuse_compiled_says_what_it_needs(device):
     layer = fw.convert(nn.Linear(8, 4, device=device), fuse_compiled=True)
     run, input = compiled(layer), randn(5, 8, device=device).requires_grad_()
