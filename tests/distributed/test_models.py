@@ -56,7 +56,8 @@ def train_and_compare(ranks, name, engine, loss_function=None):
     torch.manual_seed(0)
     # Each token goes to every expert, so that rounding cannot change its route.
     options = {"initializer_range": 0.05, "num_experts_per_tok": 4, "output_router_logits": False}
-    stock = small_model(name, **options).to(ranks.device)
+    # Both start from weights that bf16 holds. Rounding them moves a sink's gradient by itself.
+    stock = small_model(name, **options).to(ranks.device, BF16).float()
     if loss_function is not None:
         stock.loss_function = loss_function
     model, batches = copy.deepcopy(stock), [batch(ranks.device) for _ in range(4)]
