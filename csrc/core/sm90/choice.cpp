@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "../blaslt/blaslt.h"
+#include "../blaslt/whole_grains.h"
 #include "../lru_cache.h"
 #include "../staging.h"
 #include "../tuning.h"
@@ -15,6 +16,7 @@ namespace {
 constexpr double kLeastFlops = 1e9;
 // Where nothing may be timed, this kernel takes gradients of five waves of tiles or more.
 constexpr int64_t kLargeGradient = int64_t{1} << 24;
+constexpr int kFewTokens = 1024;
 
 // A race is run on a free GPU. Beside communication the library loses far more than this share.
 constexpr float kAllowance = 0.015f;
@@ -37,6 +39,11 @@ float microseconds_saved(const WgradProblem& problem, const WgradExtras& extras)
       problem.tokens() * problem.out_features() * size_of(problem.grad_output.dtype);
   return (extras.sq_norm ? 4 + gradient_bytes / 3e6f : 0) +
          (extras.bias_grad ? 12 + grad_output_bytes / 2.5e6f : 0);
+}
+
+// The library then needs a second launch, which costs more than this kernel can lose.
+bool has_few_ragged_tokens(const WgradProblem& problem) {
+  return is_ragged(problem.tokens()) && problem.tokens() <= kFewTokens;
 }
 
 // On a small gradient, it is taken to be behind by less than any extra saves.
@@ -75,6 +82,7 @@ Verdict verdict_on(const WgradProblem& problem, const Rival& rival, const Contex
 Choice choose(const WgradProblem& problem, const WgradExtras& extras, const Rival& rival,
               const Context& context) {
   const Verdict verdict = verdict_on(problem, rival, context);
+  if (!wants_tuning(problem) && has_few_ragged_tokens(problem)) return {verdict.tiling, true};
   return {verdict.tiling, !is_short(problem, kLeastFlops) &&
                               verdict.microseconds_behind <= microseconds_saved(problem, extras)};
 }
