@@ -1,5 +1,8 @@
 // The fused layer's autograd Function for GPU tensors. In a small layer, Python's takes longer than
 // the GEMMs do.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 
 #include "routine.h"
@@ -154,9 +157,30 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
 
 namespace {
 
-// `cast_weight` is the weight's 16-bit cast, if the caller has kept one.
+// Modes, transforms, tracers and inference mode each change the thread's dispatch keys.
+bool is_plain_forward() {
+  return at::GradMode::is_enabled() &&
+         c10::impl::tls_local_dispatch_key_set().included_ == c10::default_included_set &&
+         !at::impl::torch_function_mode_enabled() &&
+         !torch::autograd::ForwardADLevel::try_get_by_idx(0);
+}
+
+const Tensor* plain(py::handle object) {
+  if (!THPVariable_CheckExact(object.ptr())) return nullptr;
+  const Tensor& tensor = THPVariable_Unpack(object.ptr());
+  const bool is_plain = tensor.is_cuda() && dtype_of(tensor) && tensor.layout() == at::kStrided &&
+                        !tensor.is_nested() && !at::isTensorSubclassLike(tensor);
+  return is_plain ? &tensor : nullptr;
+}
+
+bool is_recomputing() {
+  return torch::autograd::get_current_graph_task_id() != -1 &&
+         at::SavedTensorDefaultHooks::get_hooks().has_value();
+}
+
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-              const MaybeTensor& cast_weight, bool transposed, bool recomputes) {
+              const MaybeTensor& cast_weight, bool transposed) {
+  const bool recomputes = is_recomputing();
   const py::gil_scoped_release unlocked;
   const c10::DeviceType device = weight.device().type();
   const auto cast = [&](const Tensor& tensor) {
@@ -174,6 +198,20 @@ Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias
   return output;
 }
 
+// Takes any objects, and gives nothing for a call that is not plainly one to fuse. Python's checks
+// would cost a small layer more than fusing saves. `cast_weight` is the weight's kept 16-bit cast.
+MaybeTensor linear_if_usual(py::handle input, py::handle weight, py::handle bias,
+                            const MaybeTensor& cast_weight, bool transposed) {
+  const Tensor *x = plain(input), *matrix = plain(weight), *offset = plain(bias);
+  const bool is_usual =
+      x && matrix && matrix->requires_grad() && matrix->is_leaf() && matrix->dim() == 2 &&
+      matrix->numel() > 0 &&
+      (offset ? offset->sizes() == matrix->sizes().slice(transposed, 1) : bias.is_none()) &&
+      is_plain_forward();
+  if (!is_usual) return std::nullopt;
+  return linear(*x, *matrix, offset ? MaybeTensor(*offset) : std::nullopt, cast_weight, transposed);
+}
+
 // The stream on which autograd runs the parameter's accumulator.
 std::optional<c10::Stream> accumulator_stream(const Tensor& parameter) {
   const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
@@ -183,7 +221,7 @@ std::optional<c10::Stream> accumulator_stream(const Tensor& parameter) {
 }  // namespace
 
 void bind_linear(py::module_& module) {
-  module.def("linear", torch::wrap_pybind_function(linear));
+  module.def("linear_if_usual", torch::wrap_pybind_function(linear_if_usual));
   module.def("accumulator_stream", torch::wrap_pybind_function(accumulator_stream));
 }
 

@@ -66,6 +66,8 @@ def affine(
     reuse_casts: bool,
 ) -> Tensor:
     """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
+    if not reuse_casts and (output := _in_cpp(input, weight, bias, transposed, None)) is not None:
+        return output
     if not isinstance(weight, Tensor):
         pass  # torch.fx is tracing
     elif not weight.requires_grad:
@@ -73,7 +75,9 @@ def affine(
             cast = kept_cast(weight)
             weight = weight if cast is None else cast
     elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
-        return _fused(input, weight, bias, transposed, reuse_casts)
+        layer = input, weight, bias, transposed, kept_cast(weight) if reuse_casts else None
+        output = _in_cpp(*layer) if reuse_casts else None
+        return _fused_in_python(*layer) if output is None else output
     elif _can_fuse_shards(input, weight, bias):
         return _fused_in_python(input, weight, bias, transposed, None)
     elif is_compiled_call(input, weight, bias) and (
@@ -87,21 +91,15 @@ def affine(
 internals.hide_from_dynamo(affine)
 
 
-def _fused(
-    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, reuse_casts: bool
-) -> Tensor:
-    cast = kept_cast(weight) if reuse_casts else None
-    module = _extension.if_loaded()
-    if (
-        module is not None
-        and weight.is_cuda
-        # A mode must see the calls that stock makes.
-        and not internals.in_function_mode()
-        and not internals.dispatch_mode_count()
-    ):
-        recomputes = internals.running_pass() != -1 and internals.packs_saved_tensors()
-        return module.linear(input, weight, bias, cast, transposed, recomputes)  # in C++
-    return _fused_in_python(input, weight, bias, transposed, cast)
+def _in_cpp(
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, cast: Tensor | None
+) -> Tensor | None:
+    """None for any but the usual call on a GPU."""
+    if torch.compiler.is_dynamo_compiling() or (module := _extension.if_loaded()) is None:
+        return None
+    if not internals.allow_fusing():
+        return None
+    return module.linear_if_usual(input, weight, bias, cast, transposed)
 
 
 def _fused_in_python(

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fused_wgrad as fw
 from fused_wgrad._build import _extension
@@ -71,6 +73,73 @@ def test_a_main_grad_attached_after_forward_gets_the_gradient():
     output.sum().backward()
     assert layer.bias.grad is None
     assert layer.bias.main_grad.eq(5).all() and layer.weight.grad.eq(5).all()
+
+
+def is_taken_in_cpp(input, weight, bias=None):
+    return _extension.load().linear_if_usual(input, weight, bias, None, False) is not None
+
+
+def usual_call():
+    return [nn.Parameter(randn(*shape, device="cuda")) for shape in ((3, 8), (4, 8), (4,))]
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("position", "change"),
+    [
+        *((position, lambda tensor: tensor.as_subclass(Subclass)) for position in range(3)),
+        *((position, lambda tensor: tensor.detach().to_sparse()) for position in range(3)),
+        (0, lambda input: torch.nested.as_nested_tensor([input])),
+        (1, torch.detach),
+        (1, lambda weight: 2 * weight),
+        (1, lambda weight: nn.Parameter(weight[:, 0])),
+        (1, lambda weight: nn.Parameter(weight[:, :0])),
+        (1, lambda weight: nn.Parameter(weight.cfloat())),
+        (2, lambda bias: bias[:1]),
+        (2, lambda bias: bias[None]),
+    ],
+)
+def test_cpp_takes_no_tensor_that_python_would_refuse(position, change):
+    call = usual_call()
+    assert is_taken_in_cpp(*call)
+    call[position] = change(call[position])
+    assert not is_taken_in_cpp(*call)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        forward_ad.dual_level,
+        lambda: torch.device("cuda"),
+        lambda: FlopCounterMode(display=False),
+    ],
+)
+def test_cpp_takes_no_call_in_a_mode(context):
+    call = usual_call()
+    with context():
+        assert not is_taken_in_cpp(*call)
+    assert is_taken_in_cpp(*call)
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap", "functionalize", "trace"])
+def test_cpp_takes_no_call_in_a_transform(transform):
+    """Not even on tensors that the transform has not wrapped."""
+    call, taken, input = usual_call(), [], randn(2, device="cuda")
+
+    def look(input):
+        taken.append(is_taken_in_cpp(*call))
+        return input.sum()
+
+    if transform == "trace":
+        torch.jit.trace(look, input, check_trace=False)
+    else:
+        getattr(torch.func, transform)(look)(input)
+    assert taken == [False]
 
 
 def test_a_torch_function_mode_still_sees_the_product():
