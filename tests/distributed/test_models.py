@@ -16,6 +16,17 @@ from helpers import BF16, FP32, relative_error
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.only_on("2-gloo", "2-nccl")
 
+OPTIONS = {
+    "initializer_range": 0.05,
+    "output_router_logits": False,
+    # Each token goes to every expert, so that rounding cannot change its route.
+    "num_local_experts": 8,
+    "num_experts_per_tok": 8,
+    # With two sinks, their gradient may nearly cancel, and stock bf16 is then up to 10% off.
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
+
 
 def shard(model, mesh, **options):
     """As accelerate does it: the head gathers its weight in hooks of its own."""
@@ -54,10 +65,8 @@ ENGINES = {
 def train_and_compare(ranks, name, engine, loss_function=None):
     """Returns the last output, and the report."""
     torch.manual_seed(0)
-    # Each token goes to every expert, so that rounding cannot change its route.
-    options = {"initializer_range": 0.05, "num_experts_per_tok": 4, "output_router_logits": False}
-    # Both start from weights that bf16 holds. Rounding them moves a sink's gradient by itself.
-    stock = small_model(name, **options).to(ranks.device, BF16).float()
+    # Both start from weights that bf16 holds.
+    stock = small_model(name, **OPTIONS).to(ranks.device, BF16).float()
     if loss_function is not None:
         stock.loss_function = loss_function
     model, batches = copy.deepcopy(stock), [batch(ranks.device) for _ in range(4)]
