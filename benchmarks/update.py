@@ -94,9 +94,11 @@ def _milliseconds(contender: Contender, device: str, on_host: bool) -> float:
 
 
 def times(
-    sizes: list[int], max_norm: float, device: str, on_host: bool, rounds: int
+    sizes: list[int], max_norm: float, device: str, on_host: bool, rounds: int, idle: float = 0
 ) -> dict[str, float]:
     gradients = [torch.randn(size, dtype=torch.bfloat16, device=device) for size in sizes]
+    for gradient in gradients:  # as for unused experts and embedding rows
+        gradient[: int(idle * len(gradient))] = 0
     contenders = {name: make(gradients, max_norm) for name, make in CONTENDERS.items()}
     found = timing.in_turns(
         {name: partial(_milliseconds, each, device, on_host) for name, each in contenders.items()},
@@ -119,8 +121,9 @@ def run() -> list[Table]:
         ours="AdamW",
         rivals=rivals,
     )
-    for label, max_norm in {"It clips": 1.0, "It need not clip": 1e9}.items():
-        gpu.rows[label] = {"floor": floor} | times(sizes, max_norm, "cuda", False, rounds=9)
+    cases = {"It clips": (1.0, 0), "It need not clip": (1e9, 0), "Half are zeros": (1.0, 0.5)}
+    for label, (max_norm, idle) in cases.items():
+        gpu.rows[label] = {"floor": floor} | times(sizes, max_norm, "cuda", False, 9, idle)
     gpu.notes = [
         f"`AdamW` takes {gpu.rows['It clips']['AdamW'] / floor:.3f}x the floor, which is "
         f"{BYTES_MOVED} bytes a parameter at the copy rate",

@@ -95,6 +95,20 @@ def test_other_settings(device, betas):
     follow_torch(parameters, fw.AdamW, 10, betas=betas, eps=1e-3, weight_decay=0.5)
 
 
+@pytest.mark.parametrize("eps", [0.0, 1e-30, 1e-8])
+def test_gradients_of_every_magnitude(device, eps):
+    """Without memory, a step moves a weight by g / (sqrt(g * g) + eps)."""
+    sizes = torch.cat([torch.zeros(1), torch.logspace(-45, 25, 999, dtype=FP64).float()])
+    gradient = torch.cat([sizes, -sizes])
+    weight = full(0.0, device, FP32, gradient.shape)
+    weight.grad = gradient.to(device)
+    fw.AdamW([weight], **MEMORYLESS | {"eps": eps}).step()
+    expected = -gradient.double() / (gradient.square().double().sqrt() + eps)
+    torch.testing.assert_close(
+        weight.detach().cpu(), expected.float(), rtol=1e-6, atol=1e-44, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize("on_cpu", [False, True])
 def test_a_tensor_learning_rate(device, on_cpu):
     lr = torch.tensor([0.01], dtype=FP64, device="cpu" if on_cpu else device)

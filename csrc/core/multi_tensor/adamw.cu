@@ -13,7 +13,9 @@ namespace {
 // The table's lists. The first is fp32, which sets the length of a chunk.
 enum List { kAverage, kAverageSquare, kGradient, kWeight, kRest, kStep, kLists };
 
-constexpr int kPacksInFlight = 2;  // for each thread, from each list
+// For each thread, from each list: a block starts all of its chunk's loads at once.
+constexpr int kPacksInFlight = 4;
+constexpr int kBlocksPerSm = gpu::least_blocks_per_sm(2);
 
 // The request's betas, in the forms that lose least in fp32.
 struct Decay {
@@ -37,6 +39,21 @@ __device__ float gradient_factor(const GradientScaling& scaling) {
   return clip >= 1.0f ? unscale : clip * unscale;
 }
 
+// A GPU's root and division take a slow path for zeros and tiny numbers. Those are the moments of
+// unused experts and embedding rows, so the two are given other operands there.
+constexpr float kTiny = 0x1p-80f;
+
+__device__ float root(float square) {
+  const bool is_tiny = square < kTiny;
+  const float scaled = is_tiny ? fmaxf(square * 0x1p100f, kTiny) : square;
+  return sqrtf(scaled) * (square == 0 ? 0.0f : is_tiny ? 0x1p-50f : 1.0f);
+}
+
+__device__ float quotient(float dividend, float divisor) {
+  const bool is_tiny = fabsf(dividend) < kTiny;
+  return (is_tiny ? 0x1p-40f : dividend) / divisor * (is_tiny ? dividend * 0x1p40f : 1.0f);
+}
+
 // One element's update. Each rounding is spelled out, so that packs and single elements agree.
 struct Rule {
   Decay first, second;
@@ -48,7 +65,7 @@ struct Rule {
     average = first.beta > 0.5f ? fmaf(first.one_minus_beta, change, average)
                                 : fmaf(-first.beta, change, gradient);
     square = fmaf(second.one_minus_beta * gradient, gradient, second.beta * square);
-    const float direction = average / fmaf(sqrtf(square), inv_root_correction, eps);
+    const float direction = quotient(average, fmaf(root(square), inv_root_correction, eps));
     return fmaf(-step_size, direction, master * weight_factor);
   }
 };
@@ -126,8 +143,9 @@ struct Settings {
 };
 
 template <typename Table>
-__global__ __launch_bounds__(kElementwiseThreads, kElementwiseBlocksPerSm) void adamw_chunks(
-    GPU_TABLE_PARAMETER Table table, Settings settings) {
+__global__ __launch_bounds__(kElementwiseThreads,
+                             kBlocksPerSm) void adamw_chunks(GPU_TABLE_PARAMETER Table table,
+                                                             Settings settings) {
   static_assert(sizeof(Table) + sizeof(Settings) <= gpu::kMaxParameterBytes);
   if (is_skipped(settings.scaling)) return;
   const Chunk chunk = table.find(blockIdx.x);

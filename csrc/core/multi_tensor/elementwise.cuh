@@ -9,7 +9,6 @@
 namespace fused_wgrad {
 
 constexpr int kElementwiseThreads = 256;
-constexpr int kElementwiseBlocksPerSm = gpu::least_blocks_per_sm(1024 / kElementwiseThreads);
 constexpr int kPackSize = kVectorBytes / sizeof(float);
 
 // Neighbouring elements that move in one access.
