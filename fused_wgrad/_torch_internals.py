@@ -419,14 +419,17 @@ def before_fsdp_forward(state: Any, hook: Hook) -> None:
     _hook(state, "_lazy_init", after=hook)
 
 
-# The first works out the group's dtypes, in every `unshard()`. The second shows layers the weights.
-_GROUP_CHANGES = ("_init_mp_dtypes", "_to_unsharded")
-
-
 def follow_fsdp_group(group: Any, hook: Hook) -> None:
-    for name in _GROUP_CHANGES:
-        _hook(group, name, after=hook)
+    """Calls `hook` when the group has worked out its dtypes, and when layers are shown weights."""
+    _hook(group, "_init_mp_dtypes", after=hook)
+    _hook(group, "_to_unsharded", after=functools.partial(_unless_gathered_again, hook))
     _hook(group, "post_backward", before=_zero_unused_gradients)
+
+
+def _unless_gathered_again(hook: Hook, group: Any) -> None:
+    """Backward gathers into the same parameters as its forward did."""
+    if group._training_state.name != "PRE_BACKWARD":
+        hook(group)
 
 
 def _zero_unused_gradients(group: Any) -> None:
@@ -438,12 +441,12 @@ def _zero_unused_gradients(group: Any) -> None:
 
 
 def is_fsdp_group_followed(group: Any) -> bool:
-    return _GROUP_CHANGES[0] in vars(group)
+    return "_init_mp_dtypes" in vars(group)
 
 
 def leave_fsdp_group(group: Any) -> None:
     """FSDP2 chooses the dtypes again."""
-    for name in (*_GROUP_CHANGES, "post_backward"):
+    for name in ("_init_mp_dtypes", "_to_unsharded", "post_backward"):
         del vars(group)[name]
     _tell_of_grad_dtypes(group)
     group._init_mp_dtypes()
