@@ -103,10 +103,12 @@ def packs_saved_tensors() -> bool:
     return _saved_tensor_hooks(False) is not None
 
 
+_COMPILED_AUTOGRAD = "torch._dynamo.compiled_autograd"
+
+
 def in_compiled_autograd() -> bool:
     """It runs the graph in the engine's place, and the engine then says that no node will run."""
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return getattr(module, "in_compiled_autograd_region", False)
+    return getattr(sys.modules.get(_COMPILED_AUTOGRAD), "in_compiled_autograd_region", False)
 
 
 # What a tensor is, where no public name says.
@@ -242,10 +244,23 @@ def keep_out_of_cuda_graphs(operator: str) -> None:
         listed.append(operator)
 
 
+def keep_under_compiled_autograd() -> None:
+    """While tracing: compiled autograd would drop an operator with an effect, as dead code."""
+    kept = getattr(sys.modules.get(_COMPILED_AUTOGRAD), "_impure_targets", None)
+    keep = torch.fx.node.has_side_effect if kept is None else kept.add  # the first is for all of fx
+    keep(torch.ops.higher_order.with_effects)
+
+
 def asked_once_by_dynamo(question: Question) -> Question:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     vars(question)["_dynamo_marked_constant"] = True
     return question
+
+
+@asked_once_by_dynamo
+def is_compiled_autograd_on() -> bool:
+    """While tracing: whether it may run this graph's backward."""
+    return getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False)
 
 
 def hide_from_dynamo(hook: Callable[..., Any]) -> None:

@@ -261,6 +261,16 @@ def test_inductor_lists_the_operators_that_end_a_cuda_graph():
         assert config.custom_should_partition_ops == ["fused_wgrad_test::note"]
 
 
+def test_compiled_autograd_is_told_to_keep_effects():
+    from torch._dynamo import compiled_autograd, config
+
+    internals.keep_under_compiled_autograd()
+    assert torch.ops.higher_order.with_effects in compiled_autograd._impure_targets
+    assert not internals.is_compiled_autograd_on()
+    with config.patch(compiled_autograd=True):
+        assert internals.is_compiled_autograd_on()
+
+
 def test_exporting_is_told_from_compiling():
     class Asking(nn.Module):
         def forward(self, x):

@@ -18,8 +18,10 @@ from .._grads import _megatron, _wide
 from .._grads._destination import Destination, Formula, Kernel, Node
 from .._torch_internals import (
     asked_once_by_dynamo,
+    is_compiled_autograd_on,
     keep_in_graph,
     keep_out_of_cuda_graphs,
+    keep_under_compiled_autograd,
     running_node,
     running_pass,
     storage_id,
@@ -35,8 +37,12 @@ def backward_operator(name: str) -> Callable[[Callable[..., None]], CustomOpDef]
     It can have no results, which torch 2.11 would unpack inside a CUDA graph.
     """
 
+    def when_traced(*_: object) -> None:
+        keep_out_of_cuda_graphs(name)
+        keep_under_compiled_autograd()
+
     def define(body: Callable[..., None]) -> CustomOpDef:
-        operator = output_operator(name, lambda *_: keep_out_of_cuda_graphs(name))(body)
+        operator = output_operator(name, when_traced)(body)
         keep_in_graph(operator)
         return operator
 
@@ -83,9 +89,13 @@ def has_hooks(parameter: Tensor) -> bool:
     return bool(tensor_hooks(parameter))
 
 
-def would_round(parameter: Tensor) -> bool:
-    """Whether a graph would return a 16-bit gradient for this parameter's fp32 one."""
-    return parameter.dtype in (torch.bfloat16, torch.float16) and _wide.may_be_wide(parameter)
+def goes_round_the_graph(parameter: Tensor) -> bool:
+    """A graph would return a 16-bit gradient for this parameter's fp32 one.
+
+    Under compiled autograd there is no way round, since no node leads to the parameter.
+    """
+    is_narrow = parameter.dtype in (torch.bfloat16, torch.float16)
+    return is_narrow and _wide.may_be_wide(parameter) and not is_compiled_autograd_on()
 
 
 def deliver(

@@ -30,7 +30,7 @@ def _way(input: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool) -> Way:
         _compiled.has_hooks(weight) or (bias is not None and _compiled.has_hooks(bias))
     ):
         return "fused"
-    return "round the graph" if _compiled.would_round(weight) else "through the graph"
+    return "round the graph" if _compiled.goes_round_the_graph(weight) else "through the graph"
 
 
 class _CompiledGroupedLinear(torch.autograd.Function):

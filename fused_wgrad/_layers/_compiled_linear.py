@@ -17,7 +17,7 @@ def would_round(weight: Tensor) -> bool:
     """Whether stock's backward would make a 16-bit gradient for an fp32 destination."""
     if weight.dtype is torch.float32:
         return autocast_dtype(weight) is not None
-    return _compiled.would_round(weight)
+    return _compiled.goes_round_the_graph(weight)
 
 
 def linear(

@@ -38,7 +38,7 @@ def _look_up(layer: Embedding, ids: Tensor) -> Tensor:
             return _fused(ids, weight, layer.padding_idx)
         if is_compiled_call(ids, weight):
             fuse = layer._fuse_compiled and not _compiled.has_hooks(weight)
-            if fuse or _compiled.would_round(weight):
+            if fuse or _compiled.goes_round_the_graph(weight):
                 return _CompiledEmbedding.apply(ids, weight, layer.padding_idx, fuse)
     return nn.Embedding.forward(layer, ids)
 

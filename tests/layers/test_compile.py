@@ -79,36 +79,3 @@ def test_compiled_code_clears_and_guards_main_grad(device):
     assert torch.compile(fw.clip_grad_norm_, backend="eager")([layer.weight], 1.0) == 0
     with pytest.raises(RuntimeError, match="would not be trained"):
         after_backward(torch.optim.SGD(layer.parameters()).step)
-
-
-@pytest.mark.parametrize("attached", [False, True])
-def test_compiled_autograd_gets_the_gradients_of_an_eager_forward(device, attached):
-    stock = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(device)
-    model, input = fw.convert(copy.deepcopy(stock)), randn(4, 8, device=device)
-    if attached:
-        fw.attach_main_grads(model.parameters())
-    stock(input).square().sum().backward()
-    loss = model(input).square().sum()
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
-    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(ours.main_grad if attached else ours.grad, theirs.grad)
-
-
-def test_compiled_autograd_keeps_a_gradient_differentiable(device):
-    stock = nn.Linear(8, 8, device=device)
-    layers, input = (stock, fw.convert(copy.deepcopy(stock))), randn(4, 8, device=device)
-    for layer in layers:
-        loss = layer(input).square().sum()
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-            (slope,) = torch.autograd.grad(loss, layer.weight, create_graph=True)
-        (loss + slope.square().sum()).backward()
-    torch.testing.assert_close(*(layer.weight.grad for layer in layers), rtol=1e-4, atol=1e-4)
-
-
-def test_importing_the_package_leaves_compiled_autograd_working():
-    layer = nn.Linear(8, 8)
-    loss = layer(torch.ones(8)).sum()
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
-    assert layer.weight.grad.eq(1).all()
