@@ -214,6 +214,7 @@ def is_checkpoint_asking_for_state() -> bool:
 
 
 _ordered_effect = _find("_library.effects.EffectType.ORDERED")
+_register_effect = _find("library._register_effectful_op")
 
 
 def load_symmetric_memory() -> Any:
@@ -230,10 +231,10 @@ def replace_clipping(clip: Callable[..., None]) -> None:
     torch.nn.utils.clip_grads_with_norm_ = clip
 
 
-def keep_in_graph(operator: Any) -> None:
+def keep_in_graph(operator: str) -> None:
     """Makes the compiler neither drop, merge nor reorder an operator that returns nothing."""
     if not missing:
-        operator.register_effect(_ordered_effect)
+        _register_effect(operator, _ordered_effect)
 
 
 def keep_out_of_cuda_graphs(operator: str) -> None:

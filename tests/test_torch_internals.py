@@ -239,7 +239,7 @@ def test_the_compiler_keeps_an_effect_and_skips_what_is_hidden():
         calls.append("effect")
 
     note.register_fake(lambda x: None)
-    internals.keep_in_graph(note)
+    internals.keep_in_graph("fused_wgrad_test::note")
 
     def hidden(x):
         calls.append(torch.compiler.is_dynamo_compiling())

@@ -5,8 +5,8 @@ that share a version, and a `.grad` may not exist yet. The parameters are found 
 autograd node instead.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .._grads import _megatron, _wide
 from .._grads._destination import Destination, Formula, Kernel, Node
 from .._torch_internals import (
     asked_once_by_dynamo,
+    hide_from_dynamo,
     is_compiled_autograd_on,
     keep_in_graph,
     keep_out_of_cuda_graphs,
@@ -29,22 +30,32 @@ from .._torch_internals import (
 )
 
 _NEEDS = "fuse_compiled=True needs a plain backward()"
+_NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,)
 
 
-def backward_operator(name: str) -> Callable[[Callable[..., None]], CustomOpDef]:
+def backward_operator(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """For one that adds to gradients: it is never dropped or merged, nor put in a CUDA graph.
 
-    It can have no results, which torch 2.11 would unpack inside a CUDA graph.
+    It can have no results, which torch 2.11 would unpack inside a CUDA graph. It is no `custom_op`,
+    whose wrappers take the host longer than a launch does.
     """
 
     def when_traced(*_: object) -> None:
         keep_out_of_cuda_graphs(name)
         keep_under_compiled_autograd()
 
-    def define(body: Callable[..., None]) -> CustomOpDef:
-        operator = output_operator(name, when_traced)(body)
-        keep_in_graph(operator)
-        return operator
+    def define(body: Callable[..., None]) -> Callable[..., None]:
+        def kernel(*arguments: object) -> None:
+            with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
+                body(*arguments)
+
+        hide_from_dynamo(kernel)
+        schema = torch.library.infer_schema(body, mutates_args=())
+        torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag, *_NO_CUDA_GRAPH))
+        torch.library.impl(name, "default", kernel)
+        torch.library.register_fake(name, when_traced)
+        keep_in_graph(name)
+        return body
 
     return define
 
@@ -55,32 +66,39 @@ def output_operator(
     """For one that looks for the parameters. `fake` makes empty tensors like its results."""
 
     def define(body: Callable[..., Any]) -> CustomOpDef:
-        tags = (torch.Tag.cudagraph_unsafe,)
-        operator = custom_op(name, torch.no_grad()(body), mutates_args=(), tags=tags)
+        operator = custom_op(name, torch.no_grad()(body), mutates_args=(), tags=_NO_CUDA_GRAPH)
         operator.register_fake(fake)
         return operator
 
     return define
 
 
-@contextmanager
-def destination(
-    saved: Tensor | None, operand: Tensor, *, in_parts: bool = False
-) -> Iterator[Destination]:
-    """A saved parameter's `Destination`, inside an operator that a compiled backward calls.
+class FusedDestination(Destination):
+    """A saved parameter's, inside an operator that a compiled backward calls.
 
     The graph has no output for this gradient, so it raises unless it can be added in place.
     """
-    accumulator = None if saved is None else _accumulator_of(saved)
-    parameter: Any = accumulator and accumulator.variable
-    with Destination(parameter, accumulator, operand, in_parts=in_parts) as to:
-        if to.wanted and (to.obstacle is not None or _megatron.manages(parameter)):
+
+    def __init__(self, saved: Tensor, operand: Tensor, *, in_parts: bool = False) -> None:
+        if (accumulator := find_accumulator(saved)) is None:
             raise RuntimeError(
-                f"{_NEEDS}, but the gradient of a parameter of shape {tuple(parameter.shape)} must "
-                f"go through autograd: {to.obstacle or 'Megatron waits for it there'}. Convert "
+                f"{_NEEDS}, but a parameter of shape {tuple(saved.shape)} cannot be found from the "
+                "compiled backward, as happens under save_on_cpu or compiled autograd. Convert "
                 "without fuse_compiled."
             )
-        yield to
+        super().__init__(accumulator.variable, accumulator, operand, in_parts=in_parts)
+
+    def __enter__(self) -> Destination:
+        super().__enter__()
+        parameter = self._parameter
+        if self.wanted and (self.obstacle is not None or _megatron.manages(parameter)):
+            self.__exit__()
+            raise RuntimeError(
+                f"{_NEEDS}, but the gradient of a parameter of shape {tuple(parameter.shape)} must "
+                f"go through autograd: {self.obstacle or 'Megatron waits for it there'}. Convert "
+                "without fuse_compiled."
+            )
+        return self
 
 
 @asked_once_by_dynamo
@@ -113,7 +131,7 @@ def deliver(
     Unless it must `fuse`, the graph also has an output for this gradient, from `graph_output`.
     """
     if fuse:
-        with destination(saved, operand, in_parts=in_parts) as to:
+        with FusedDestination(saved, operand, in_parts=in_parts) as to:
             to.add_with(kernel, formula, partial=partial)
     elif (accumulator := find_accumulator(saved)) is not None:
         with Destination(accumulator.variable, accumulator, operand, in_parts=in_parts) as to:
@@ -155,27 +173,17 @@ def hand_to_autograd(accumulator: Node, gradient: Tensor) -> None:
 
 def find_accumulator(saved: Tensor) -> Node:
     """By the storage, since checkpointing hands back another tensor than the Parameter."""
-    node: Node = running_node()
-    if node is not None and "fused_wgrad_leaves" not in node.metadata:
-        leaves = (leaf for leaf, _ in node.next_functions if hasattr(leaf, "variable"))
-        found: dict[object, Node] = {}
-        for leaf in leaves:
-            # Two parameters in the same memory cannot be told apart.
-            place = _place(leaf.variable)
-            found[place] = leaf if found.get(place, leaf) is leaf else None
+    if (node := running_node()) is None:
+        return None
+    if (found := node.metadata.get("fused_wgrad_leaves")) is None:
+        found = {}
+        for leaf, _ in node.next_functions:
+            if hasattr(leaf, "variable"):
+                # Two parameters in the same memory cannot be told apart.
+                place = _place(leaf.variable)
+                found[place] = leaf if found.get(place, leaf) is leaf else None
         node.metadata["fused_wgrad_leaves"] = found
-    return node and node.metadata["fused_wgrad_leaves"].get(_place(saved))
-
-
-def _accumulator_of(saved: Tensor) -> Node:
-    accumulator = find_accumulator(saved)
-    described = f"a parameter of shape {tuple(saved.shape)}"
-    if accumulator is None:
-        raise RuntimeError(
-            f"{_NEEDS}, but {described} cannot be found from the compiled backward, as happens "
-            "under save_on_cpu or compiled autograd. Convert without fuse_compiled."
-        )
-    return accumulator
+    return found.get(_place(saved))
 
 
 def _place(tensor: Tensor) -> object:

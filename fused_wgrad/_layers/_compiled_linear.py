@@ -1,5 +1,6 @@
 """A linear layer under `torch.compile`: fused, or else at least not rounded on its way to fp32."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from .._grads._destination import Node, parameter_gradients
 from .._kernels import _reference, _wgrad
 from . import _compiled
 from ._autocast import autocast_dtype
-from ._compiled import backward_operator, destination, find_accumulator, hand_to_autograd
+from ._compiled import FusedDestination, backward_operator, find_accumulator, hand_to_autograd
 
 
 def would_round(weight: Tensor) -> bool:
@@ -76,7 +77,10 @@ def _in_fp32(
 def _linear_backward(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> None:
-    with destination(weight, grad_output) as to_weight, destination(bias, grad_output) as to_bias:
+    with (
+        FusedDestination(weight, grad_output) as to_weight,
+        nullcontext() if bias is None else FusedDestination(bias, grad_output) as to_bias,
+    ):
         to_weight.add_product(input, grad_output, to_bias, transposed=transposed)
 
 

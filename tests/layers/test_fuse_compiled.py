@@ -1,6 +1,7 @@
 """`fuse_compiled=True`."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
+from fused_wgrad._grads import _threads
 
 from helpers import BF16, FP32, assert_matches, assert_norm, exact_norm, product, randn
 
@@ -82,3 +84,19 @@ def test_fuse_compiled_says_what_it_needs(device):
     layer.weight.register_hook(lambda gradient: gradient)
     with pytest.raises(RuntimeError, match="must go through autograd"):
         run(input).sum().backward()
+
+
+def test_a_refusal_writes_nothing_and_blocks_no_other_thread(device):
+    layer = fw.convert(nn.Linear(8, 4, device=device), fuse_compiled=True)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    loss = compiled(layer)(randn(5, 8, device=device)).sum()
+    layer.weight.grad_added_to_main_grad = False
+    with pytest.raises(RuntimeError, match="Megatron waits"):
+        loss.backward()
+    assert not layer.weight.main_grad.any()
+
+    def is_free():
+        return _threads.lock.acquire(blocking=False) and _threads.lock.release() is None
+
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(is_free).result()
