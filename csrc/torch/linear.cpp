@@ -17,6 +17,10 @@ using torch::autograd::variable_list;
 // The Function's differentiable arguments, in order.
 enum Edge { kInput, kWeight, kBias };
 
+Tensor rows(const Tensor& tensor) {
+  return tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
+}
+
 // One backward call. Both operands have a row for each token.
 struct Layer {
   Tensor input, grad_output, weight;
@@ -40,9 +44,12 @@ struct Layer {
 using Pair = std::pair<MaybeTensor, MaybeTensor>;
 
 // Returns false, with nothing written, for any but the routine case.
-bool accumulate_if_routine(const Layer& layer, const Node& node) {
-  if (!is_plain_backward() || !only_adds(*node.next_edge(kWeight).function, layer.weight) ||
-      (layer.bias && !only_adds(*node.next_edge(kBias).function, *layer.bias))) {
+bool accumulate_if_routine(const Layer& layer, Node* weight_accumulator, Node* bias_accumulator) {
+  const auto adds = [](Node* accumulator, const Tensor& parameter) {
+    return accumulator != nullptr && only_adds(*accumulator, parameter);
+  };
+  if (!is_plain_backward() || !adds(weight_accumulator, layer.weight) ||
+      (layer.bias && !adds(bias_accumulator, *layer.bias))) {
     return false;
   }
   std::optional<Target> weight, bias;
@@ -124,9 +131,6 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
     variable_list gradients(4);
     if (!grad_outputs[0].defined()) return gradients;
     const variable_list saved = context->get_saved_variables();
-    const auto rows = [](const Tensor& tensor) {
-      return tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
-    };
     const Layer layer{rows(saved[0]), rows(grad_outputs[0]),
                       context->saved_data["weight"].toTensor(),
                       context->saved_data["bias"].toOptional<Tensor>(),
@@ -142,7 +146,9 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
 
     const Node* node = node_of<FusedLinear>(context);
     const bool has_graph = node != nullptr;
-    if (!has_graph || !accumulate_if_routine(layer, *node)) {
+    const auto accumulator = [node](Edge edge) { return node->next_edge(edge).function.get(); };
+    if (!has_graph || !accumulate_if_routine(layer, accumulator(kWeight),
+                                             layer.bias ? accumulator(kBias) : nullptr)) {
       const auto [weight, bias] = has_graph ? decided_in_python(layer) : ordinary_gradients(layer);
       gradients[kWeight] = weight.value_or(Tensor());
       gradients[kBias] = bias.value_or(Tensor());
@@ -198,18 +204,38 @@ Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias
   return output;
 }
 
+bool are_usual_parameters(py::handle weight, py::handle bias, bool transposed) {
+  const Tensor *matrix = plain(weight), *offset = plain(bias);
+  return matrix && matrix->requires_grad() && matrix->is_leaf() && matrix->dim() == 2 &&
+         matrix->numel() > 0 &&
+         (offset ? offset->sizes() == matrix->sizes().slice(transposed, 1) : bias.is_none());
+}
+
+MaybeTensor maybe(py::handle tensor) {
+  return tensor.is_none() ? std::nullopt : MaybeTensor(THPVariable_Unpack(tensor.ptr()));
+}
+
 // Takes any objects, and gives nothing for a call that is not plainly one to fuse. Python's checks
 // would cost a small layer more than fusing saves. `cast_weight` is the weight's kept 16-bit cast.
 MaybeTensor linear_if_usual(py::handle input, py::handle weight, py::handle bias,
                             const MaybeTensor& cast_weight, bool transposed) {
-  const Tensor *x = plain(input), *matrix = plain(weight), *offset = plain(bias);
-  const bool is_usual =
-      x && matrix && matrix->requires_grad() && matrix->is_leaf() && matrix->dim() == 2 &&
-      matrix->numel() > 0 &&
-      (offset ? offset->sizes() == matrix->sizes().slice(transposed, 1) : bias.is_none()) &&
-      is_plain_forward();
-  if (!is_usual) return std::nullopt;
-  return linear(*x, *matrix, offset ? MaybeTensor(*offset) : std::nullopt, cast_weight, transposed);
+  const Tensor* x = plain(input);
+  if (!x || !are_usual_parameters(weight, bias, transposed) || !is_plain_forward()) {
+    return std::nullopt;
+  }
+  return linear(*x, *plain(weight), maybe(bias), cast_weight, transposed);
+}
+
+// For a compiled backward, which has found the parameters among its node's leaves.
+bool add_linear_gradients_if_routine(py::handle input, py::handle grad_output, py::handle weight,
+                                     py::handle bias, bool transposed) {
+  const Tensor *x = plain(input), *dy = plain(grad_output);
+  if (!x || !dy || !are_usual_parameters(weight, bias, transposed)) return false;
+  const Layer layer{rows(*x), rows(*dy), *plain(weight), maybe(bias), transposed};
+  const py::gil_scoped_release unlocked;
+  using torch::autograd::impl::try_get_grad_accumulator;
+  return accumulate_if_routine(layer, try_get_grad_accumulator(layer.weight).get(),
+                               layer.bias ? try_get_grad_accumulator(*layer.bias).get() : nullptr);
 }
 
 // The stream on which autograd runs the parameter's accumulator.
@@ -222,6 +248,8 @@ std::optional<c10::Stream> accumulator_stream(const Tensor& parameter) {
 
 void bind_linear(py::module_& module) {
   module.def("linear_if_usual", torch::wrap_pybind_function(linear_if_usual));
+  module.def("add_linear_gradients_if_routine",
+             torch::wrap_pybind_function(add_linear_gradients_if_routine));
   module.def("accumulator_stream", torch::wrap_pybind_function(accumulator_stream));
 }
 

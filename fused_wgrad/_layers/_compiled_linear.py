@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._build import _extension
 from .._grads._destination import Node, parameter_gradients
 from .._kernels import _reference, _wgrad
+from .._torch_internals import in_compiled_autograd
 from . import _compiled
 from ._autocast import autocast_dtype
 from ._compiled import FusedDestination, backward_operator, find_accumulator, hand_to_autograd
@@ -77,6 +79,8 @@ def _in_fp32(
 def _linear_backward(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> None:
+    if _added_in_cpp(input, grad_output, weight, bias, transposed):
+        return
     with (
         FusedDestination(weight, grad_output) as to_weight,
         nullcontext() if bias is None else FusedDestination(bias, grad_output) as to_bias,
@@ -96,11 +100,25 @@ def _accumulators(weight: Tensor, bias: Tensor | None) -> tuple[Node, Node] | No
     return None if is_lost else (to_weight, to_bias)
 
 
+def _added_in_cpp(
+    input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+) -> bool:
+    """False, with nothing written, for any but the routine case on a GPU."""
+    module = _extension.if_loaded()
+    if module is None or in_compiled_autograd() or (nodes := _accumulators(weight, bias)) is None:
+        return False
+    to_weight, to_bias = nodes
+    parameters = to_weight.variable, to_bias and to_bias.variable
+    return module.add_linear_gradients_if_routine(input, grad_output, *parameters, transposed)
+
+
 @backward_operator("fused_wgrad::linear_round_the_graph")
 def _round_the_graph(
     input: Tensor, grad_output: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> None:
     """A compiled graph would return a 16-bit parameter's gradient in 16 bits."""
+    if _added_in_cpp(input, grad_output, weight, bias, transposed):
+        return
     if (nodes := _accumulators(weight, bias)) is None:
         return
     to_weight, to_bias = nodes

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
 from fused_wgrad._grads import _threads
+from fused_wgrad._grads._destination import Destination
+from fused_wgrad._layers import _linear
 
 from helpers import BF16, FP32, assert_matches, assert_norm, exact_norm, product, randn
 
@@ -100,3 +102,34 @@ def test_a_refusal_writes_nothing_and_blocks_no_other_thread(device):
 
     with ThreadPoolExecutor(1) as other_thread:
         assert other_thread.submit(is_free).result()
+
+
+class Affine(nn.Module):
+    def __init__(self, transposed, fuse):
+        super().__init__()
+        self.weight = nn.Parameter(randn(*((40, 24) if transposed else (24, 40)), dtype=BF16))
+        self.bias = nn.Parameter(randn(24, dtype=BF16))
+        self.options = transposed, fuse, False
+
+    def forward(self, input):
+        return _linear.affine(input, self.weight, self.bias, *self.options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("fuse", [False, True])
+def test_the_usual_compiled_backward_needs_no_destination(
+    monkeypatch, fuse, transposed, checkpointed
+):
+    monkeypatch.delattr(Destination, "__enter__")
+    layer = fw.convert(Affine(transposed, fuse).cuda(), grad_dtype=FP32)
+    run = compiled(layer)
+    inputs, grad_outputs = (randn(3, 2, 50, n, dtype=BF16, device="cuda") for n in (40, 24))
+    for input, grad_output in zip(inputs, grad_outputs, strict=True):
+        output = checkpoint(run, input, use_reentrant=False) if checkpointed else run(input)
+        output.backward(grad_output)
+    sums = product(inputs, grad_outputs)
+    assert layer.weight.grad.dtype is layer.bias.grad.dtype is FP32
+    assert_matches(layer.weight.grad, sums.T if transposed else sums)
+    assert_matches(layer.bias.grad, grad_outputs.double().sum((0, 1, 2)))
