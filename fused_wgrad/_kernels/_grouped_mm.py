@@ -1,5 +1,7 @@
 """Each group of rows times its own matrix: the forward of experts, and their input's gradient."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -8,15 +10,20 @@ from .._build import _extension
 from . import _grouped, _reference, _rows
 
 
+@functools.cache
+def cuda_generation(device: torch.device) -> int | None:
+    """A GPU's major compute capability, such as 9 for Hopper. None under ROCm."""
+    return None if torch.version.cuda is None else torch.cuda.get_device_capability(device)[0]
+
+
 def stays_on_device(rows: Tensor, matrices: Tensor, offs: Tensor) -> bool:
     """Whether torch has a kernel for these that reads the offsets on the GPU."""
     return (
         offs.is_cuda
-        and torch.version.cuda is not None
-        and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+        and cuda_generation(rows.device) in (9, 10)
         and rows.dtype == matrices.dtype == torch.bfloat16
-        and len(rows) > 0
-        and len(matrices) < 1024
+        and 0 < rows.shape[0] < 2**31
+        and matrices.shape[0] < 1024
         and all(size % 8 == 0 for size in matrices.shape[1:])
         and (matrices.is_contiguous() or matrices.mT.is_contiguous())
         and matrices.data_ptr() % 16 == 0
@@ -29,17 +36,22 @@ def group_of_each_row(offs: Tensor, rows: Tensor) -> Tensor:
     return torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)
 
 
+def safe_offsets(offs: Tensor, rows: Tensor) -> Tensor:
+    """Torch's kernel trusts its offsets, and takes int32. Those on the host have been checked."""
+    count = rows.shape[0]
+    return _reference.clamped(offs, count).int() if offs.is_cuda and count < 2**31 else offs
+
+
 def multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For plain tensors of one dtype. Rows past the last offset give zeros."""
+    """For plain tensors of one dtype, and `safe_offsets`. Rows past the last offset give zeros."""
     if not stays_on_device(rows, matrices, offs):
         return multiply_each(rows, matrices, offs, bias)
-    ends = _reference.clamped(offs, len(rows)).int()
-    result = internals.grouped_mm(_reference.packed(rows), matrices, ends)
+    result = internals.grouped_mm(_reference.packed(rows), matrices, offs)
     if bias is not None:
-        result += bias.index_select(0, group_of_each_row(ends, rows).clamp_(max=len(bias) - 1))
+        result += bias.index_select(0, group_of_each_row(offs, rows).clamp_(max=len(bias) - 1))
     if _extension.serves(result) and not internals.dispatch_mode_count():
-        return _rows.zero_rows_past(result, ends)  # which torch leaves unwritten
-    return result.masked_fill((group_of_each_row(ends, rows) == len(ends))[:, None], 0)
+        return _rows.zero_rows_past(result, offs)  # which torch leaves unwritten
+    return result.masked_fill((group_of_each_row(offs, rows) == len(offs))[:, None], 0)
 
 
 def multiply_each(

@@ -83,6 +83,7 @@ def _multiply(
     rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None, transpose: bool
 ) -> Tensor:
     offs = _checks.checked_offsets("offs", offs, len(rows), rows.device)
+    offs = _grouped_mm.safe_offsets(offs, rows)
     return _grouped_mm.multiply(rows, matrices.mT if transpose else matrices, offs, bias)
 
 

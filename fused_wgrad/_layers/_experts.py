@@ -27,13 +27,14 @@ def run_experts(
         0, order, torch.arange(len(order), device=order.device)
     )
     numbers = torch.arange(count, dtype=torch.int32, device=order.device)
-    offs = torch.searchsorted(sorted_choices, numbers, right=True)
+    offs = torch.searchsorted(sorted_choices, numbers, right=True, out_int32=True)
 
     def project(rows: Tensor, name: str) -> Tensor:
         weight = getattr(experts, name)
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
         options = experts.is_transposed, fuse_compiled, reuse_casts
-        return grouped_affine(rows.to(compute_dtype(weight)), weight, offs, bias, *options)
+        rows = rows.to(compute_dtype(weight))
+        return grouped_affine(rows, weight, offs, bias, *options, offs_are_safe=True)
 
     rows = _Spread.apply(tokens.to(compute_dtype(experts.down_proj)), order, places, top_k)
     if experts.has_gate:

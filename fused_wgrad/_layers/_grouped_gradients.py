@@ -21,8 +21,7 @@ def needs_fp32_buffer(grad_output: Tensor, offs: Tensor) -> bool:
     return (
         offs.is_cuda
         and grad_output.dtype is torch.bfloat16
-        and torch.version.cuda is not None
-        and torch.cuda.get_device_capability(offs.device)[0] == 9
+        and _grouped_mm.cuda_generation(offs.device) == 9
     )
 
 

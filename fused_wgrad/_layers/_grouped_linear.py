@@ -109,8 +109,12 @@ def grouped_affine(
     transposed: bool,
     fuse_compiled: bool,
     reuse_casts: bool,
+    offs_are_safe: bool = False,
 ) -> Tensor:
-    """`grouped_linear`, with `convert`'s options."""
+    """`grouped_linear`, with `convert`'s options.
+
+    `offs_are_safe` if `safe_offsets` would not change them, which saves its launches.
+    """
     offs = _checked(input, weight, offs, bias, transposed)
     if _extension.is_traced(input):
         return _compiled_grouped_linear.grouped_linear(
@@ -119,6 +123,7 @@ def grouped_affine(
     if not is_plain_call(input, weight, bias):
         return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
     input, operand = autocast_operands(input, weight, kept_cast(weight) if reuse_casts else None)
+    offs = offs if offs_are_safe else _grouped_mm.safe_offsets(offs, input)
     output = _FusedGroupedLinear.apply(input, operand, weight, offs, bias, transposed)
     return for_split_backward(output)
 

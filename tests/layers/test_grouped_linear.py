@@ -76,6 +76,28 @@ def test_fuse_compiled_keeps_one_graph_and_fp32_sums(device, dtype):
     check(run, input, weight, bias, grad_output, False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [([-7, 60, 13, 144], [0, 60, 60, 144]), ([13, 40, 2**32 + 50, 60], [13, 40, 150, 150])],
+    ids=["falling", "past the end"],
+)
+def test_offsets_on_the_gpu_are_clamped(given, meant, compiles):
+    input, weight, _, bias, grad_output = problem("cuda", BF16, False)
+    torch.compiler.reset()
+    run = torch.compile(
+        fw.grouped_linear, fullgraph=True, backend="aot_eager", disable=not compiles
+    )
+    results = []
+    for ends in (given, meant):
+        input.grad = weight.grad = bias.grad = None
+        output = run(input, weight, torch.tensor(ends, device="cuda"), bias)
+        output.backward(grad_output)
+        results.append((output, input.grad, weight.grad, bias.grad))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_first_and_second_derivatives(device, transposed):
     shapes = (6, 3), (3, 3, 2) if transposed else (3, 2, 3), (3, 2)
