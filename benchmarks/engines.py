@@ -2,10 +2,14 @@
 
 Stock is in the same set-up: pure bf16 when compiled alone, and under FSDP2 fp32 shards with bf16
 compute and fp32 reduction. One rank shows FSDP2's copies and casts, and none of its communication.
+
+How much of a step the host limits depends on the machine. So a last table shows the worst case on
+any: the same models, with layers so narrow that the GPU always waits.
 """
 
 import gc
 from collections.abc import Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -26,10 +30,19 @@ SETUPS = {  # whether the blocks are compiled, and sharded
     "FSDP2": (False, True),
     "FSDP2 and compiled blocks": (True, True),
 }
+NARROW = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "moe_intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 1024,
+}
+NARROW_BATCHES = 4, 1, 256  # micro-batches, sequences, tokens
+NARROW_ROUNDS = 9
 
 
-def _build(transformers: ModuleType, recipe: str, compiles: bool, shards: bool) -> Any:
-    model = whole_step.new_model(transformers, MODEL)
+def _set_up(model: Any, recipe: str, compiles: bool, shards: bool) -> Any:
     if shards:
         model.float()
     if recipe == "ours":
@@ -58,7 +71,7 @@ class _Compiled(torch.nn.Module):
 
 def _measure(transformers: ModuleType, recipe: str, setup: str) -> Iterator[tuple[str, Measures]]:
     compiles, shards = SETUPS[setup]
-    model = _build(transformers, recipe, compiles, shards)
+    model = _set_up(whole_step.new_model(transformers, MODEL), recipe, compiles, shards)
     batches = whole_step.random_batches(MODEL, *BATCHES)
     reduces_each = False
 
@@ -71,6 +84,34 @@ def _measure(transformers: ModuleType, recipe: str, setup: str) -> Iterator[tupl
     if shards and not compiles:
         reduces_each = True
         yield f"{setup}, reducing every micro-batch", whole_step.measure(step, batches)
+
+
+def _narrow_row(
+    transformers: ModuleType, name: str, compiles: bool, shards: bool
+) -> dict[str, float]:
+    batches = torch.randint(NARROW["vocab_size"], NARROW_BATCHES, device="cuda")
+    steps = {}
+    for recipe in ("stock", "ours"):
+        model = whole_step.new_model(transformers, name, **NARROW)
+        _set_up(model, recipe, compiles, shards)
+        before_pass = model.set_requires_gradient_sync if shards else lambda is_last: None
+        steps[recipe] = whole_step.step_of(model, recipe, before_pass)
+    losses = {recipe: step(batches) for recipe, step in steps.items()}
+    timing.check_close(f"the loss of a narrow {name}", losses["ours"], losses["stock"], 1e-3)
+    measures = {
+        recipe: partial(whole_step.wall_ms, step, batches) for recipe, step in steps.items()
+    }
+    return timing.in_turns(measures, NARROW_ROUNDS)
+
+
+def _narrow_table(transformers: ModuleType) -> Table:
+    torch.compiler.reset()  # it would take the new sizes for dynamic ones
+    table = Table("Narrow models, where the host limits all of a step", "wall ms", rivals=["stock"])
+    table.rows["Llama"] = _narrow_row(transformers, MODEL, False, False)
+    table.rows["Qwen3-MoE"] = _narrow_row(transformers, "Qwen3-MoE, 3 layers", False, False)
+    for setup, options in SETUPS.items():
+        table.rows[setup] = _narrow_row(transformers, MODEL, *options)
+    return table
 
 
 def run() -> list[Table]:
@@ -96,8 +137,9 @@ def run() -> list[Table]:
                         table.rows.setdefault(label, {})[recipe] = getattr(result, field)
                 gc.collect()
                 torch.cuda.empty_cache()
+        narrow = _narrow_table(transformers)
     finally:
         dist.destroy_process_group()
     losses = torch.tensor(first_losses)
     timing.check_close(f"the loss of {MODEL}", losses, losses[0].expand_as(losses), 1e-3)
-    return list(tables.values())
+    return [*tables.values(), narrow]

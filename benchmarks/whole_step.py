@@ -66,10 +66,10 @@ class Measures(NamedTuple):
     first_loss: float
 
 
-def new_model(transformers: ModuleType, name: str) -> Any:
+def new_model(transformers: ModuleType, name: str, **changes: int) -> Any:
     """In bf16, and the same each time."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**MODELS[name], use_cache=False)
+    config = transformers.AutoConfig.for_model(**MODELS[name] | changes, use_cache=False)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
@@ -130,15 +130,17 @@ def kernel_times(run: Callable[[], object]) -> list[tuple[str, float]]:
     ]
 
 
+def wall_ms(step: Step, batches: Tensor) -> float:
+    start = time.perf_counter()
+    step(batches)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3
+
+
 def measure(step: Step, batches: Tensor) -> Measures:
     first_loss = float(step(batches))  # also tunes kernels, and makes the optimizer's state
     torch.cuda.reset_peak_memory_stats()
-    walls = []
-    for _ in range(TIMED_STEPS):
-        start = time.perf_counter()
-        step(batches)
-        torch.cuda.synchronize()
-        walls.append((time.perf_counter() - start) * 1e3)
+    walls = [wall_ms(step, batches) for _ in range(TIMED_STEPS)]
     peak = torch.cuda.max_memory_allocated() / 1e9
     gpu = sum(elapsed for _, elapsed in kernel_times(lambda: step(batches)))
     return Measures(gpu, min(walls), peak, first_loss)
