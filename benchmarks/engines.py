@@ -3,8 +3,8 @@
 Stock is in the same set-up: pure bf16 when compiled alone, and under FSDP2 fp32 shards with bf16
 compute and fp32 reduction. One rank shows FSDP2's copies and casts, and none of its communication.
 
-How much of a step the host limits depends on the machine. So a last table shows the worst case on
-any: the same models, with layers so narrow that the GPU always waits.
+How much of a step the host limits depends on the machine. So a last table has the same models,
+with layers so narrow that the GPU always waits.
 """
 
 import gc
