@@ -2,13 +2,14 @@
 
 from . import _old_names, compat, tensor_parallel  # noqa: F401
 from ._convert import convert, report, unconvert
-from ._grads import TrackedNorm, attach_main_grads, clip_grad_norm_, track_norm
+from ._grads import attach_main_grads
 from ._kernels import _ops  # noqa: F401  (registers the operators)
 from ._kernels._grouped import grouped_wgrad_accumulate
 from ._kernels._norm import Norms, l2_norm, segment_l2_norm
 from ._kernels._wgrad import wgrad_accumulate
 from ._layers import GroupedLinear, Linear, grouped_linear, linear, linear_cross_entropy
-from ._optim import AdamW, MasterWeights, MixedPrecisionOptimizer
+from ._norms import TrackedNorm, clip_grad_norm_, track_norm
+from ._optim import AdamW, MasterWeights
 
 __version__ = "0.1.0"
 
@@ -17,7 +18,6 @@ __all__ = [
     "GroupedLinear",
     "Linear",
     "MasterWeights",
-    "MixedPrecisionOptimizer",
     "Norms",
     "TrackedNorm",
     "attach_main_grads",

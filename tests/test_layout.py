@@ -18,6 +18,8 @@ LAYERS = [
     "_convert",
     "_optim",
     "_layers",
+    "_norms",
+    "_engines",
     "_grads",
     "_kernels",
     "_build",

@@ -15,12 +15,12 @@ from .._build import _extension
 from .._build._cuda import HOPPER
 from .._build._toolchain import visible_architectures
 from .._convert import convert
-from .._grads._clip import clip_grad_norm_
 from .._kernels._chunked import chunked_gemm
 from .._kernels._grouped import grouped_wgrad_accumulate
 from .._kernels._norm import l2_norm, list_norms, segment_l2_norm
 from .._kernels._wgrad import wgrad_accumulate
 from .._layers import linear_cross_entropy
+from .._norms._clip import clip_grad_norm_
 from .._optim import AdamW
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

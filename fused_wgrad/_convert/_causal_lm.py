@@ -173,8 +173,7 @@ def _loss_of(
     formula: Formula,
 ) -> Tensor:
     def loss(input: Tensor) -> Tensor:
-        reuse_casts = getattr(head, "_reuse_casts", False)
-        return head_loss(input, head.weight, head.bias, target, reduction, formula, reuse_casts)
+        return head_loss(input, head.weight, head.bias, target, reduction, formula)
 
     if not internals.has_call_hooks(head):
         return loss(input)

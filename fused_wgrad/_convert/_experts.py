@@ -26,12 +26,12 @@ class ExpertsConfig:
     another. Selecting something else there afterwards takes effect as usual.
     """
 
-    def __init__(self, config: Any, fuse_compiled: bool, reuse_casts: bool) -> None:
+    def __init__(self, config: Any, fuse_compiled: bool, *_: bool) -> None:
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
         ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
         self.stock_config, self.replaced = config, config._experts_implementation
-        self.fuse_compiled, self.reuse_casts = fuse_compiled, reuse_casts
+        self.fuse_compiled = fuse_compiled
 
     @property
     def _experts_implementation(self) -> str | None:
@@ -44,7 +44,7 @@ class ExpertsConfig:
         return getattr(self.stock_config, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self.stock_config, self.fuse_compiled, self.reuse_casts
+        arguments = self.stock_config, self.fuse_compiled
         return ExpertsConfig, arguments, {"replaced": self.replaced}
 
 
@@ -53,7 +53,7 @@ def _forward(
 ) -> Tensor:
     config, arguments = experts.config, (hidden_states, top_k_index, top_k_weights)
     if not isinstance(config, ExpertsConfig):  # selected by name, on a model that is not converted
-        return run_experts(experts, *arguments, False, False)
+        return run_experts(experts, *arguments, False)
     # Reentrant checkpointing runs a training pass without gradients first.
     trains = experts.training or torch.is_grad_enabled()
     weight = experts.down_proj
@@ -63,7 +63,7 @@ def _forward(
         is_ours = is_plain_call(hidden_states, weight)
     is_ours = is_ours and not is_folded_by_owner(weight)
     if (trains and is_ours) or config.replaced == _NAME:
-        return run_experts(experts, *arguments, config.fuse_compiled, config.reuse_casts)
+        return run_experts(experts, *arguments, config.fuse_compiled)
     registry = sys.modules[_REGISTRY_MODULE].ALL_EXPERTS_FUNCTIONS
     eager = type(experts).forward.__wrapped__
     return registry.get_interface(config.replaced or "eager", eager)(experts, *arguments)
@@ -101,7 +101,7 @@ class ExpertsKind(Kind):
 
     def switch(self, module: Any, options: Options) -> None:
         config = _stock_config(module)
-        module.config = ExpertsConfig(config, options.fuse_compiled, options.reuse_casts)
+        module.config = ExpertsConfig(config, options.fuse_compiled)
 
     def is_switched(self, module: nn.Module) -> bool:
         return isinstance(module.config, ExpertsConfig)

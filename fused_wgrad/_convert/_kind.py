@@ -16,7 +16,6 @@ class Options:
     """`convert`'s keywords."""
 
     fuse_compiled: bool = False
-    reuse_casts: bool = False
     fuse_loss: bool = False
     grad_dtype: torch.dtype | None = None
 
@@ -100,12 +99,11 @@ class LayerKind(Kind):
         if not self.is_switched(module):
             original: type = type(module)
             _set_class(module, self.fused_class(original))
-        vars(module).update(_fuse_compiled=options.fuse_compiled, _reuse_casts=options.reuse_casts)
+        vars(module).update(_fuse_compiled=options.fuse_compiled)
 
     def restore(self, module: nn.Module) -> None:
         _set_class(module, self._stock_of(type(module)))
-        for option in ("_fuse_compiled", "_reuse_casts"):
-            vars(module).pop(option, None)
+        vars(module).pop("_fuse_compiled", None)
 
     @functools.cache  # noqa: B019  (kinds live as long as the process)
     def fused_class(self, original: type) -> type[nn.Module]:

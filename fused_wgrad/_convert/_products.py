@@ -24,7 +24,6 @@ class SpeltOutLinear(nn.Module):
 
     # Set by `convert`.
     _fuse_compiled = False
-    _reuse_casts = False
     _adds_bias_after = True
 
     def forward(self, input: Tensor) -> Tensor:
@@ -33,18 +32,16 @@ class SpeltOutLinear(nn.Module):
         if torch.jit.is_scripting():
             output = F.linear(input, self.weight, inner)
         else:  # TorchScript does not compile this branch
-            output = _product(input, self.weight, inner, self._fuse_compiled, self._reuse_casts)
+            output = _product(input, self.weight, inner, self._fuse_compiled)
         if bias is not None and self._adds_bias_after:  # which rounds twice, as it did
             output = output + bias
         return output
 
 
-def _product(
-    input: Tensor, weight: Tensor, bias: Tensor | None, fuse_compiled: bool, reuse_casts: bool
-) -> Tensor:
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None, fuse_compiled: bool) -> Tensor:
     if is_folded_by_owner(weight):
         return F.linear(input, weight, bias)
-    return affine(input, weight, bias, False, fuse_compiled, reuse_casts)
+    return affine(input, weight, bias, False, fuse_compiled)
 
 
 @functools.cache

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._build._extension import PLAIN_TYPES
-from .._grads import _megatron, _routes
+from .._engines import _megatron
+from .._grads import _routes
 from ._kind import Options
 from ._switch import known_modules
 from ._table import KINDS

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from .._grads import _wide
-from .._layers import _casts
 from ._kind import Kind, LayerKind, Options
 from ._table import KINDS
 
@@ -20,7 +19,6 @@ def convert(
     grad_dtype: torch.dtype | None = None,
     fuse_loss: bool = False,
     fuse_compiled: bool = False,
-    reuse_casts: bool = False,
     verbose: bool = False,
 ) -> ModuleT:
     """Gives each layer of `module` that we know the fused backward, in place.
@@ -35,13 +33,11 @@ def convert(
             `linear_cross_entropy`.
         fuse_compiled: keep the fusion under `torch.compile`. This needs a plain `backward()`, and
             raises without one.
-        reuse_casts: under autocast, keep each weight's 16-bit cast until the weight changes,
-            instead of casting it in every micro-batch. This holds two more bytes a weight.
         verbose: print what became of each layer, and why. `report` says what then really fused.
     """
     if grad_dtype not in (None, torch.float32):
         raise ValueError(f"grad_dtype is {grad_dtype!r}: expected torch.float32 or None")
-    options = Options(fuse_compiled, reuse_casts, fuse_loss, grad_dtype)
+    options = Options(fuse_compiled, fuse_loss, grad_dtype)
     for kind in KINDS:
         kind.check(module, options)
     for name, found, parent, kind in known_modules(module):
@@ -59,8 +55,6 @@ def convert(
             if obstacle is None and not any(p.requires_grad for p in found.parameters()):
                 outcome += " (frozen, so it has no gradient to fuse)"
             print(f"{name or type(found).__name__}: {outcome}")
-    if reuse_casts:
-        _casts.watch_steps()
     if grad_dtype is not None:
         _wide.keep_wide(module)
     return module
@@ -71,7 +65,6 @@ def unconvert(module: ModuleT) -> ModuleT:
     for _, found, _, kind in known_modules(module):
         if kind.is_switched(found):
             kind.restore(found)
-    _casts.forget()
     _wide.release(module)
     return module
 

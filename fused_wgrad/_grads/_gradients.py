@@ -1,19 +1,17 @@
 """A parameter's gradient, which may be in `main_grad`, in `.grad`, or partly in each."""
 
-import functools
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor
 
 from .._build import _extension
 from .._kernels import _checks
-from .._torch_internals import asked_once_by_dynamo, post_accumulate_hooks, replace_clipping
-from . import _ddp, _ledger, _threads, _wide, _writes
+from .._torch_internals import asked_once_by_dynamo, post_accumulate_hooks
+from . import _ledger, _threads, _wide
 
 # Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
 _ALIGNMENT = 64
@@ -44,14 +42,13 @@ class Watch:
         """Runs after autograd has updated `.grad`."""
         if parameter.grad is None or main_grad_of(parameter) is None:
             return
-        _ddp.refuse_main_grad(parameter)
         if self.folds and not torch.is_grad_enabled():  # enabled under create_graph
             fold(parameter)
         else:
             self._left_in_grad = weakref.ref(parameter.grad)
 
     def note_write(self, main_grad: Tensor) -> None:
-        if _writes.is_captured(main_grad):
+        if is_captured(main_grad):
             if is_stale(main_grad):
                 raise RuntimeError(
                     "a backward pass cannot be captured after zero_grad(lazy=True), since every "
@@ -69,7 +66,7 @@ class Watch:
             self.written
             and not is_stale(main_grad)
             and (self.averager is None or not self.averager.is_current)
-            and (self.replayed or not _writes.is_captured(main_grad))
+            and (self.replayed or not is_captured(main_grad))
         )
 
     def grad_is_partial(self, parameter: Tensor) -> bool:
@@ -78,6 +75,11 @@ class Watch:
             return True
         from_autograd = self._left_in_grad is not None and self._left_in_grad() is parameter.grad
         return from_autograd and not _grad_is_main_grad(parameter)
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on this tensor is being recorded in a CUDA graph, to be repeated unseen."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def main_grad_of(parameter: Tensor) -> Tensor | None:
@@ -135,50 +137,10 @@ def watch(parameter: Tensor) -> Watch:
         found = Watch()
         found.folds = _is_attached(main_grad_of(parameter))
         parameter.register_post_accumulate_grad_hook(found)
-        _guard_torch()
     return found
 
 
-@functools.cache
-def _guard_torch() -> None:
-    """Torch's optimizers, `Module.zero_grad` and clipping know only `.grad`.
-
-    Unaided, each would silently leave a `main_grad` alone. Only the first has a hook.
-    """
-    register_optimizer_step_pre_hook(_refuse_bare_optimizer)
-    stock_zero_grad = nn.Module.zero_grad
-    stock_clip = nn.utils.clip_grads_with_norm_
-
-    @functools.wraps(stock_zero_grad)
-    def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
-        stock_zero_grad(self, set_to_none)
-        clear([p for p in self.parameters() if main_grad_of(p) is not None], set_to_none)
-
-    @functools.wraps(stock_clip)
-    def clip(parameters: Any, max_norm: float, *arguments: Any, **keywords: Any) -> None:
-        parameters = _checks.as_list(parameters)
-        # An infinite max_norm is how trainers log the norm.
-        if any(map(_is_hidden, parameters)) and max_norm != math.inf:
-            raise RuntimeError(
-                "torch.nn.utils.clip_grad_norm_ reads .grad, but gradients are in main_grad, so "
-                "they would not be clipped. Use fused_wgrad.clip_grad_norm_, or max_norm of "
-                "MixedPrecisionOptimizer (with max_grad_norm=0 in the Hugging Face Trainer)."
-            )
-        stock_clip(parameters, max_norm, *arguments, **keywords)
-
-    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
-    replace_clipping(clip)
-
-
-def _is_hidden(parameter: Tensor) -> bool:
-    """Whether code that reads `.grad` would miss some of the gradient."""
-    if main_grad_of(parameter) is None or not parameter.requires_grad:
-        return False
-    found = find_watch(parameter)
-    return found is not None and found.grad_is_partial(parameter)
-
-
-def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -> None:
+def clear(parameters: Iterable[Tensor], set_to_none: bool = True, lazy: bool = False) -> None:
     """Zeroes each `main_grad` that we attached, or with `lazy` has the next write replace it."""
     to_zero = []
     for parameter in parameters:
@@ -189,27 +151,13 @@ def clear(parameters: Iterable[Tensor], set_to_none: bool, lazy: bool = False) -
             continue
         _ledger.before_write(parameter)
         found.written = found.written and not set_to_none
-        _set_stale(main_grad, lazy and not found.replayed and not _writes.is_captured(main_grad))
+        _set_stale(main_grad, lazy and not found.replayed and not is_captured(main_grad))
         if found.averager is not None:
             found.averager.is_current = False
         if not is_stale(main_grad):
             to_zero.append(main_grad)
     if to_zero:
         torch._foreach_zero_(to_zero)
-
-
-def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if getattr(optimizer, "reads_main_grad", False):
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if _is_hidden(parameter):
-                raise RuntimeError(
-                    f"{type(optimizer).__name__} reads .grad, but the gradient of a parameter of "
-                    f"shape {tuple(parameter.shape)} is in main_grad, so it would not be trained. "
-                    "Wrap the optimizer in fused_wgrad.MixedPrecisionOptimizer. (An optimizer that "
-                    "does read main_grad says so with the attribute `reads_main_grad = True`.)"
-                )
 
 
 def _grad_is_main_grad(parameter: Tensor) -> bool:
@@ -249,7 +197,6 @@ def fold(parameter: Tensor) -> None:
 
 def settle(parameter: Tensor) -> Watch | None:
     """Makes `main_grad`, which exists, hold all of this rank's gradient and nothing else."""
-    _ddp.refuse_main_grad(parameter)
     if parameter.grad is not None:
         fold(parameter)
     main_grad = parameter.main_grad  # type: ignore[attr-defined]
@@ -293,7 +240,6 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
     trainable = [parameter for parameter in given if parameter.requires_grad]
     for parameter in trainable:
         _check_attachable(parameter, trainable[0].device)
-    _ddp.notice_existing_wrappers()
     sizes = list(map(padded_size, trainable))
     device = (trainable or given)[0].device if given else None
     flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)

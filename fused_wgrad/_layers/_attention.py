@@ -16,18 +16,15 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._build._extension import PLAIN_TYPES
-from .._grads._destination import Destination
 from .._grads._gradients import is_folded_by_owner
 from .._kernels import _reference, _wgrad
-from ._autocast import autocast_operands, kept_cast
+from ._autocast import autocast_operands
 from ._calls import is_eager_pass
+from ._destination import Destination
 from ._linear import affine, can_fuse
 
 
 class MultiheadAttention(nn.MultiheadAttention):
-    # Set by `convert`.
-    _reuse_casts = False
-
     @wraps(nn.MultiheadAttention.forward, assigned=("__doc__",))
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         forward = _fused_forward(self) if is_eager_pass() else nn.MultiheadAttention.forward
@@ -73,11 +70,10 @@ def _project(
     if is_folded_by_owner(whole if is_part else weight):
         return F.linear(input, weight, bias)
     if not (is_part and can_fuse(input, whole, whole_bias)):
-        return affine(input, weight, bias, False, False, layer._reuse_casts)
+        return affine(input, weight, bias, False, False)
     first = (weight.storage_offset() - whole.storage_offset()) // whole.stride(0)
     rows = slice(int(first), int(first) + len(weight))
-    cast = kept_cast(whole) if layer._reuse_casts else None
-    input, operand = autocast_operands(input, whole, cast)
+    input, operand = autocast_operands(input, whole)
     output = _FusedRows.apply(input, operand[rows], whole, whole_bias, rows)
     return internals.for_split_backward(output)
 

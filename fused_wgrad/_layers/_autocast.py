@@ -5,7 +5,6 @@ from torch import Tensor
 
 from .._build import _extension
 from .._torch_internals import einsum
-from . import _casts
 
 
 def autocast_dtype(weight: Tensor) -> torch.dtype | None:
@@ -23,15 +22,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return dtype if dtype is not None and tensor.dtype in _extension.KERNEL_DTYPES else tensor.dtype
 
 
-def kept_cast(weight: Tensor) -> Tensor | None:
-    """For `reuse_casts`: an fp32 weight's cast under autocast, made anew only after a change."""
-    dtype = autocast_dtype(weight) if weight.dtype is torch.float32 else None
-    return None if dtype is None else _casts.reused(weight, dtype)
-
-
-def autocast_operands(
-    input: Tensor, weight: Tensor, cast_weight: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def autocast_operands(input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The two as autocast would cast them. No gradient flows through the weight's cast."""
     dtype = autocast_dtype(weight)
     if dtype is None:
@@ -40,8 +31,6 @@ def autocast_operands(
         input = input.to(dtype)
     if weight.dtype is dtype or weight.dtype is torch.float64:
         return input, weight.detach()
-    if cast_weight is not None:
-        return input, cast_weight
     # This einsum is the identity, but autocast casts for it through its cache. So a weight that is
     # used twice is cast and kept once, as in stock PyTorch.
     operand = einsum("...->...", (weight,)).detach()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_internals as internals
-from .._grads._destination import is_plain
+from ._destination import is_plain
 
 
 def is_eager_call(input: Tensor, weight: Tensor) -> bool:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.library import CustomOpDef, custom_op
 
 from .._build import _extension
-from .._grads import _megatron, _wide
-from .._grads._destination import Destination, Formula, Kernel, Node
+from .._engines import _megatron
+from .._grads import _wide
 from .._torch_internals import (
     asked_once_by_dynamo,
     hide_from_dynamo,
@@ -28,6 +28,7 @@ from .._torch_internals import (
     storage_id,
     tensor_hooks,
 )
+from ._destination import Destination, Formula, Kernel, Node
 
 _NEEDS = "fuse_compiled=True needs a plain backward()"
 _NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,)

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._build import _extension
-from .._grads._destination import Node, parameter_gradients
 from .._kernels import _reference, _wgrad
 from .._torch_internals import in_compiled_autograd
 from . import _compiled
 from ._autocast import autocast_dtype
 from ._compiled import FusedDestination, backward_operator, find_accumulator, hand_to_autograd
+from ._destination import Node, parameter_gradients
 
 
 def would_round(weight: Tensor) -> bool:

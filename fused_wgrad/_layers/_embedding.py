@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._build import _extension
-from .._grads._destination import Destination, Formula, Kernel
 from .._grads._gradients import is_folded_by_owner
 from .._kernels import _reference, _rows
 from . import _compiled
 from ._calls import is_compiled_call, is_eager_call
+from ._destination import Destination, Formula, Kernel
 
 _NO_ROW = -1
 

@@ -15,7 +15,6 @@ def run_experts(
     choices: Tensor,
     shares: Tensor,
     fuse_compiled: bool,
-    reuse_casts: bool,
 ) -> Tensor:
     """`choices` and `shares` are `(tokens, top_k)`.
 
@@ -32,7 +31,7 @@ def run_experts(
     def project(rows: Tensor, name: str) -> Tensor:
         weight = getattr(experts, name)
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        options = experts.is_transposed, fuse_compiled, reuse_casts
+        options = experts.is_transposed, fuse_compiled
         rows = rows.to(compute_dtype(weight))
         return grouped_affine(rows, weight, offs, bias, *options, offs_are_safe=True)
 

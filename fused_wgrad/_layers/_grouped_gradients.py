@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._grads._destination import Formula, Kernel, is_plain
 from .._kernels import _grouped, _grouped_mm, _reference, _rows
+from ._destination import Formula, Kernel, is_plain
 
 
 def ordered_factors(input: Tensor, grad_output: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .._build import _extension
-from .._grads._destination import Destination, is_plain
 from .._kernels import _checks, _grouped_mm, _reference
 from .._torch_internals import for_split_backward
 from . import _compiled_grouped_linear
-from ._autocast import autocast_operands, compute_dtype, kept_cast
+from ._autocast import autocast_operands, compute_dtype
 from ._calls import is_plain_call
+from ._destination import Destination, is_plain
 from ._grouped_gradients import bias_gradient, needs_fp32_buffer, ordered_factors, weight_gradient
 
 
@@ -27,7 +27,6 @@ class GroupedLinear(nn.Module):
 
     # Set by `convert`.
     _fuse_compiled = False
-    _reuse_casts = False
 
     def __init__(
         self,
@@ -76,7 +75,7 @@ class GroupedLinear(nn.Module):
         run = grouped_affine
         if torch.compiler.is_dynamo_compiling() and not self._fuse_compiled:
             run = torch.compiler.disable(run)  # it stays fused, outside the graph
-        options = self._fuse_compiled, self._reuse_casts
+        options = (self._fuse_compiled,)
         return run(input, self.weight, offs, self._own_bias(), False, *options)
 
 
@@ -98,7 +97,7 @@ def grouped_linear(
             and those on the GPU are clamped.
         bias: `(groups, out_features)`.
     """
-    return grouped_affine(input, weight, offs, bias, transposed, False, False)
+    return grouped_affine(input, weight, offs, bias, transposed, False)
 
 
 def grouped_affine(
@@ -108,7 +107,6 @@ def grouped_affine(
     bias: Tensor | None,
     transposed: bool,
     fuse_compiled: bool,
-    reuse_casts: bool,
     offs_are_safe: bool = False,
 ) -> Tensor:
     """`grouped_linear`, with `convert`'s options.
@@ -122,7 +120,7 @@ def grouped_affine(
         )
     if not is_plain_call(input, weight, bias):
         return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
-    input, operand = autocast_operands(input, weight, kept_cast(weight) if reuse_casts else None)
+    input, operand = autocast_operands(input, weight)
     offs = offs if offs_are_safe else _grouped_mm.safe_offsets(offs, input)
     output = _FusedGroupedLinear.apply(input, operand, weight, offs, bias, transposed)
     return for_split_backward(output)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._build import _extension
-from .._grads._destination import is_plain, parameter_gradients
-from .._grads._sharding import is_dtensor
 from .._kernels import _reference
+from .._norms._sharding import is_dtensor
 from . import _compiled_linear
-from ._autocast import autocast_operands, kept_cast
+from ._autocast import autocast_operands
 from ._calls import is_compiled_call, is_eager_call, is_eager_pass
+from ._destination import is_plain, parameter_gradients
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
@@ -23,15 +23,12 @@ class Linear(nn.Linear):
 
     # Set by `convert`.
     _fuse_compiled = False
-    _reuse_casts = False
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.linear(input, self.weight, self.bias)
         else:  # TorchScript does not compile this branch
-            return affine(
-                input, self.weight, self.bias, False, self._fuse_compiled, self._reuse_casts
-            )
+            return affine(input, self.weight, self.bias, False, self._fuse_compiled)
 
 
 class TransposedLinear(nn.Module):
@@ -40,13 +37,12 @@ class TransposedLinear(nn.Module):
     weight: Tensor
     bias: Tensor
     _fuse_compiled = False
-    _reuse_casts = False
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.linear(x, self.weight.t(), self.bias)
         else:
-            return affine(x, self.weight, self.bias, True, self._fuse_compiled, self._reuse_casts)
+            return affine(x, self.weight, self.bias, True, self._fuse_compiled)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,7 +50,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Where writing in place could be wrong, the gradient goes through autograd as usual.
     """
-    return affine(input, weight, bias, False, False, False)
+    return affine(input, weight, bias, False, False)
 
 
 def affine(
@@ -63,22 +59,17 @@ def affine(
     bias: Tensor | None,
     transposed: bool,
     fuse_compiled: bool,
-    reuse_casts: bool,
 ) -> Tensor:
     """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
-    if not reuse_casts and (output := _in_cpp(input, weight, bias, transposed, None)) is not None:
+    if (output := _in_cpp(input, weight, bias, transposed, None)) is not None:
         return output
     if not isinstance(weight, Tensor):
         pass  # torch.fx is tracing
     elif not weight.requires_grad:
-        if reuse_casts and is_eager_call(input, weight):
-            cast = kept_cast(weight)
-            weight = weight if cast is None else cast
-    elif can_fuse(input, weight, bias, transposed) and weight.dim() == 2:
-        layer = input, weight, bias, transposed, kept_cast(weight) if reuse_casts else None
-        output = _in_cpp(*layer) if reuse_casts else None
-        return _fused_in_python(*layer) if output is None else output
-    elif _can_fuse_shards(input, weight, bias):
+        pass
+    elif (can_fuse(input, weight, bias, transposed) and weight.dim() == 2) or _can_fuse_shards(
+        input, weight, bias
+    ):
         return _fused_in_python(input, weight, bias, transposed, None)
     elif is_compiled_call(input, weight, bias) and (
         fuse_compiled or _compiled_linear.would_round(weight)
@@ -105,7 +96,7 @@ def _in_cpp(
 def _fused_in_python(
     input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, cast: Tensor | None
 ) -> Tensor:
-    input, operand = autocast_operands(input, weight, cast)
+    input, operand = autocast_operands(input, weight)
     if transposed:
         operand = operand.t()
     saver = _SaveFirst.apply(input, operand, weight) if internals.packs_saved_tensors() else None
@@ -134,7 +125,7 @@ def _can_fuse_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool
     """`can_fuse`, for DTensors."""
     if not (is_eager_pass() and is_dtensor(weight)):
         return False
-    from .._grads import _dtensor
+    from . import _dtensor
 
     return (
         _dtensor.is_fusable(input, weight, bias)
@@ -200,7 +191,7 @@ class _FusedLinear(torch.autograd.Function):
         accumulators = edges[2][0], None if bias is None else edges[3][0]
         gradients = parameter_gradients
         if is_dtensor(weight):
-            from .._grads._dtensor import parameter_gradients as gradients
+            from ._dtensor import parameter_gradients as gradients
         grad_weight, grad_bias = gradients(
             input, grad_output, weight, bias, *accumulators, 0, transposed
         )

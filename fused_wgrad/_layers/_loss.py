@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_internals as internals
-from .._grads._destination import Destination, is_plain
 from .._kernels import _checks, _cross_entropy, _reference
 from .._kernels._cross_entropy import Formula
-from ._autocast import autocast_operands, compute_dtype, kept_cast
+from ._autocast import autocast_operands, compute_dtype
 from ._calls import is_plain_call
+from ._destination import Destination, is_plain
 from ._linear import linear
 
 KEPT_BYTES = 4 * 2**30  # the largest logits that are kept for backward
@@ -100,12 +100,11 @@ def head_loss(
     target: Tensor,
     reduction: str,
     formula: Formula,
-    reuse_casts: bool = False,
 ) -> Tensor:
     """`linear_cross_entropy`, for arguments that are known to be right."""
     rows, classes = _reference.as_rows(input), target.reshape(-1)
     if is_plain_call(rows, weight, bias) and is_plain(classes):
-        rows, operand = autocast_operands(rows, weight, kept_cast(weight) if reuse_casts else None)
+        rows, operand = autocast_operands(rows, weight)
         keeps = torch.is_grad_enabled() and not internals.packs_saved_tensors()
         losses = _FusedLoss.apply(rows, operand, weight, classes.contiguous(), bias, formula, keeps)
         losses = internals.for_split_backward(losses)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._grads._destination import Destination, parameter_gradients
-from .._grads._destination import routine as routine
 from .._kernels import _reference
 from .._torch_internals import running_node
+from ._destination import Destination, parameter_gradients
+from ._destination import routine as routine
 from ._embedding import rows_gradient
 
 

@@ -2,6 +2,5 @@
 
 from ._adamw import AdamW
 from ._master_weights import MasterWeights
-from ._mixed_precision import MixedPrecisionOptimizer
 
-__all__ = ["AdamW", "MasterWeights", "MixedPrecisionOptimizer"]
+__all__ = ["AdamW", "MasterWeights"]

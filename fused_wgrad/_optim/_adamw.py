@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .. import _torch_internals
-from .._grads import _sharding, _wide
+from .._grads import _gradients, _wide
 from .._kernels import _adamw, _masters
-from . import _checkpoint, _reading, _tensors
+from .._norms import _sharding
+from . import _checkpoint, _tensors
 from ._base import Base, Closure, State, evaluate
 from ._tensors import MASTER, REMAINDER, local
 
@@ -113,7 +114,9 @@ class AdamW(Base):
     def _rows(self, parameters: list[Tensor]) -> list[_adamw.Row]:
         """Of those that have a gradient."""
         rows = []
-        for parameter, gradient in zip(parameters, _reading.gradients_of(parameters), strict=True):
+        for parameter, gradient in zip(
+            parameters, map(_gradients.whole_gradient, parameters), strict=True
+        ):
             if gradient is None:
                 continue
             if gradient.is_sparse:

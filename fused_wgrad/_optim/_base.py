@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch_internals
-from .._grads import _clip, _gradients, _sharding, _wide
+from .._grads import _gradients, _wide
 from .._kernels import _checks
 from .._kernels._adamw import Scaling
+from .._norms import _clip, _sharding
 from . import _checkpoint
 from ._loss_scale import LossScale
 from ._tensors import is_captured, local, whole_value
@@ -143,7 +144,7 @@ class Base(Optimizer):
                 parameter.grad = None
         else:
             super().zero_grad(set_to_none=False)
-        _gradients.clear([p for p in parameters if hasattr(p, "main_grad")], set_to_none)
+        _gradients.clear(parameters)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with the masters, the loss scale and a `format_version`."""

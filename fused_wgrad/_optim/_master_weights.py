@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._grads import _sharding, _wide
-from . import _checkpoint, _reading, _tensors
+from .._grads import _gradients, _wide
+from .._norms import _sharding
+from . import _checkpoint, _tensors
 from ._base import State
 from ._masters import Master, fit_state
 from ._tensors import MASTER, REMAINDER
@@ -89,7 +90,7 @@ class MasterWeights(Wrapper):
         return Master(parameter, _stand_in(parameter, parameter if kept is None else kept)), kept
 
     def _gradients(self, masters: list[Master]) -> list[Tensor | None]:
-        return _reading.gradients_of([master.parameter for master in masters])
+        return [_gradients.whole_gradient(master.parameter) for master in masters]
 
     def _lend(self, masters: list[Master]) -> None:
         self._swap({master.parameter: master.value for master in masters})

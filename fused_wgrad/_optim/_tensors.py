@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._build._extension import PLAIN_TYPES
-from .._grads import _sharding
+from .._grads._gradients import is_captured
 from .._kernels import _checks, _masters
+from .._norms import _sharding
 
 MASTER, REMAINDER = "master", "master_remainder"  # their names in a parameter's state
 
@@ -20,11 +21,6 @@ def local(tensor: Tensor) -> Tensor:
 
 def is_dtensor(tensor: Tensor) -> bool:
     return local(tensor) is not tensor
-
-
-def is_captured(tensor: Tensor) -> bool:
-    """Whether work on this tensor is being recorded in a CUDA graph, to be repeated unseen."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def is_narrow(parameter: Tensor) -> bool:

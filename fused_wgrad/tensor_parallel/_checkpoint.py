@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .._grads import _sharding
+from .._norms import _sharding
 from .._optim import _base, _wrapper
 from .._torch_internals import is_called_from
 from ._split import Split

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._grads._destination import parameter_gradients
 from .._kernels._reference import as_rows
+from .._layers._destination import parameter_gradients
 from . import _algorithms, _ordinary, _replicas, _single_gemm
 from ._algorithms import matmul
 from ._plan import SINGLE_GEMM, Plan

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._grads import _sharding
-from .._grads._destination import is_plain
 from .._layers._autocast import autocast_operands
+from .._layers._destination import is_plain
 from .._layers._linear import can_fuse, linear
+from .._norms import _sharding
 from .._torch_internals import never_compiled
 from . import _checkpoint, _fused, _ordinary, _replicas
 from ._plan import make_plan

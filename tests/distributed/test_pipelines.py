@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
-from fused_wgrad._grads import _sharding
+from fused_wgrad._norms import _sharding
 
 import whole_numbers as exact
 from helpers import BF16, FP32, assert_norm, exact_norm

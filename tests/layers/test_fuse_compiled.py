@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
 from fused_wgrad._grads import _threads
-from fused_wgrad._grads._destination import Destination
 from fused_wgrad._layers import _linear
+from fused_wgrad._layers._destination import Destination
 
 from helpers import BF16, FP32, assert_matches, assert_norm, exact_norm, product, randn
 

@@ -18,8 +18,9 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
-from fused_wgrad._grads import _ledger, _sharding, _tracking
+from fused_wgrad._grads import _ledger
 from fused_wgrad._kernels import _wgrad
+from fused_wgrad._norms import _sharding, _tracking
 from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear, _streams
 
 from .setting import Twins, assert_exact

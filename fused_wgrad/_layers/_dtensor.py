@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from . import _destination, _gradients, _streams, _threads
+from .._grads import _gradients, _streams, _threads
+from . import _destination
 from ._destination import Destination, Node, gradient_dtype, is_plain
 
 

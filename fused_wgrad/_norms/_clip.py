@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._grads import _gradients, _ledger
 from .._kernels import _checks, _norm
-from . import _gradients, _ledger, _sharding
+from . import _sharding
 
 
 def clip_grad_norm_(

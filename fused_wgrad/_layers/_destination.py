@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._build import _extension
+from .._engines import _megatron
+from .._grads import _gradients, _ledger, _routes, _streams, _threads
+from .._grads._ledger import Ledger
 from .._kernels import _checks, _norm, _reference, _wgrad
-from . import _ddp, _gradients, _ledger, _megatron, _routes, _streams, _threads
-from ._ledger import Ledger
 
 Node = Any  # an autograd node
 
@@ -260,8 +261,6 @@ def _obstacle(parameter: Tensor, accumulator: Node, operand: Tensor) -> str | No
         return _ASKED_FOR
     if not parameter.requires_grad:  # frozen since the forward pass
         return _UNWANTED
-    if _megatron.has_main_grad(parameter):
-        _ddp.refuse_main_grad(parameter)
     if torch.is_grad_enabled():
         return _CREATES_GRAPH
     if internals.tensor_hooks(parameter):
@@ -290,7 +289,7 @@ def routine(parameter: Tensor) -> Tensor | torch.dtype | None:
         return grad if is_plain_grad and grad.dtype is dtype else None
     watch = _gradients.find_watch(parameter)
     is_noted = watch is not None and watch.has_noted(main_grad)
-    return main_grad if is_noted and is_plain(main_grad) and not _ddp.reduces(parameter) else None
+    return main_grad if is_noted and is_plain(main_grad) else None
 
 
 def gradient_dtype(parameter: Tensor, or_main_grad: bool = True) -> torch.dtype:

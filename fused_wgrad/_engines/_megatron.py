@@ -10,8 +10,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from .._grads._routes import accumulator_of
 from .._torch_internals import running_pass, storage_users, version_of
-from ._routes import accumulator_of
 
 # For each kind of parameter: buffers of zeros, each with its storage's use count when idle.
 _placeholders: dict[tuple[object, ...], list[tuple[Tensor, int]]] = defaultdict(list)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .. import _torch_internals as internals
-from . import _wide
+from .._grads import _wide
+from . import _internals as internals
 
 
 @_wide.on_widening

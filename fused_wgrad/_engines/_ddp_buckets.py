@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch_internals as internals
-from . import _wide
+from .._grads import _wide
+from .._torch_internals import never_compiled, running_pass
+from . import _internals as internals
 
 # Each wrapper that has them, and whether it is we who average them.
 _widened: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
-@internals.never_compiled
+@never_compiled
 def before_forward(ddp: Any) -> None:
     if not torch.is_grad_enabled():  # one rank may evaluate alone
         return
@@ -63,11 +64,11 @@ def _widen_buckets(ddp: Any) -> bool:
     return own is None
 
 
-@internals.never_compiled
+@never_compiled
 @torch.no_grad()
 def _fill_and_reduce(reduction: tuple[Callable[..., Any], Any], bucket: Any) -> Any:
     # Outside backward, this is a rank that has run out of data and sends zeros.
-    if internals.running_pass() != -1 and not bucket.buffer().is_sparse:
+    if running_pass() != -1 and not bucket.buffer().is_sparse:
         for parameter, place in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if parameter.grad is None:
                 place.zero_()

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._engines import _ddp
+from .._engines._internals import is_of_fsdp1
 from .._kernels import _norm, _reference
 from .._kernels._reference import InvScale
-from .._torch_internals import is_of_fsdp1
-from . import _ddp
 
 Groups = tuple["dist.ProcessGroup", ...]
 

@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._engines import _ddp, _megatron
+from .._grads import _gradients, _ledger
 from .._kernels import _checks, _norm, _reference
-from . import _ddp, _gradients, _ledger, _megatron, _sharding
+from . import _sharding
 
 
 class TrackedNorm:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _torch_internals as internals
-from . import _ddp_buckets, _wide
+from .._grads import _wide
+from .._torch_internals import hide_from_dynamo
+from . import _ddp_buckets
+from . import _internals as internals
 
 # The ids of each live wrapper's parameters, which the wrapper keeps alive. None until first needed.
 _wrappers: weakref.WeakKeyDictionary[nn.Module, frozenset[int] | None] = weakref.WeakKeyDictionary()
@@ -38,7 +40,7 @@ def notice_existing_wrappers() -> None:
     global _is_watching
     if not _is_watching:
         _is_watching = True
-        internals.hide_from_dynamo(_on_registration)  # it fails on a half-built module
+        hide_from_dynamo(_on_registration)  # it fails on a half-built module
         register_module_module_registration_hook(_on_registration)
     if dist.is_available() and dist.is_initialized():
         for candidate in gc.get_objects():
@@ -72,22 +74,3 @@ def wrapper_of(parameter: Tensor) -> Any:
         if id(parameter) in ids:
             return wrapper
     return None
-
-
-def reduces(parameter: Tensor) -> bool:
-    """For a parameter with a `main_grad`."""
-    watch()
-    return wrapper_of(parameter) is not None
-
-
-def refuse_main_grad(parameter: Tensor) -> None:
-    if not reduces(parameter):
-        return
-    gc.collect()  # a discarded wrapper lingers in reference cycles
-    if reduces(parameter):
-        raise RuntimeError(
-            f"a parameter of shape {tuple(parameter.shape)} has a main_grad under "
-            "DistributedDataParallel, which reduces only .grad: each rank would train on its own "
-            "gradient. Use fused_wgrad.AdamW or MasterWeights, which need no main_grad, or drop "
-            "DDP and pass data_parallel_group to MixedPrecisionOptimizer."
-        )

@@ -1,0 +1,213 @@
+"""The private names of DDP and FSDP2 that we use, each with its reason.
+
+Those are slow to import, so the names are not looked for beforehand. tests/distributed runs each.
+"""
+
+import copy
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch_internals import hide_from_dynamo
+
+Hook = Callable[[Any], None]
+
+
+class _Hooked:
+    """Stands in for a method of one object, which it does not keep alive. No class changes."""
+
+    def __init__(self, owner: Any, name: str, before: Hook | None, after: Hook | None) -> None:
+        self._owner, self._name, self._hooks = weakref.ref(owner), name, (before, after)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hooked, (self._owner(), self._name, *self._hooks)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner, (before, after) = self._owner(), self._hooks
+        if before is not None:
+            before(owner)
+        result = getattr(type(owner), self._name)(owner, *args, **kwargs)
+        if after is not None:
+            after(owner)
+        return result
+
+
+hide_from_dynamo(_Hooked.__call__)
+
+
+def _hook(owner: Any, name: str, before: Hook | None = None, after: Hook | None = None) -> None:
+    if name in vars(owner):
+        return
+    if not hasattr(owner, name):
+        raise RuntimeError(
+            f"fp32 gradients need {type(owner).__name__}.{name}, which torch {torch.__version__} "
+            "does not have. Upgrade fused_wgrad, or use an older torch."
+        )
+    vars(owner)[name] = _Hooked(owner, name, before, after)
+
+
+# DistributedDataParallel.
+
+
+def ddp_parameters(ddp: Any) -> list[Tensor]:
+    """Those that it was not told to ignore."""
+    return ddp._module_parameters
+
+
+def before_ddp_forward(ddp: Any, hook: Hook) -> None:
+    """A forward hook would miss `replicate`. The Python reducer has no buckets, and is traced."""
+    if not ddp._use_python_reducer:
+        _hook(ddp, "_pre_forward", before=hook)
+
+
+def set_bucket_dtype(ddp: Any, dtype: torch.dtype) -> bool:
+    """What DDP's own `mixed_precision` calls. It holds for all buckets that are built later.
+
+    Returns whether the present ones were cast, which before torch 2.16 fails at a sparse one. Even
+    so, the views into which DDP copies gradients still look at the old.
+    """
+    try:
+        ddp.reducer._set_mixed_precision_param_dtype(dtype)
+    except RuntimeError:
+        return False
+    return True
+
+
+def rebuild_buckets(ddp: Any) -> None:
+    """A collective. DDP would do it only after a backward pass."""
+    reducer = ddp.reducer
+    reducer._reset_state()
+    reducer._push_all_rebuilt_params()
+    reducer._rebuild_buckets()
+    reducer._reset_state()  # so that DDP still sorts them by the order of the next backward pass
+    ddp._has_rebuilt_buckets = False
+
+
+def take_comm_hook(ddp: Any) -> tuple[Callable[..., Any], Any] | None:
+    """Leaves `ddp` with a reducer that has no hook and no bucket views. Returns the hook it had."""
+    taken = next(iter(ddp._comm_hooks), None)
+    if taken is not None or ddp.gradient_as_bucket_view:
+        ddp.reducer._remove_autograd_hooks()
+        ddp.gradient_as_bucket_view = False
+        parameters, is_sparse = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        ddp._ddp_init_helper(parameters, is_sparse, names, False)
+        if getattr(ddp, "require_manual_backward_finalization", False):
+            ddp.require_manual_backward_finalization = True  # the setter tells the new reducer
+    return taken
+
+
+def set_comm_hook(ddp: Any, state: object, hook: Callable[..., Any]) -> None:
+    """The public method would also record it, for copies of `ddp` to inherit."""
+    torch.distributed._register_comm_hook(ddp.reducer, state, hook)
+
+
+def divides_by_ranks_left(ddp: Any) -> bool:
+    """Whether it is in `join(divide_by_initial_world_size=False)`."""
+    return not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+# FSDP2. A state belongs to one call of fully_shard, and has groups that are reduced together.
+
+
+def fsdp_states() -> list[Any]:
+    """The live ones. A parameter bears no mark that leads to its state."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    if registry is None or not registry._module_state_mapping:
+        return []
+    states = (reference() for reference in list(registry._module_state_mapping.values()))
+    return [state for state in states if hasattr(state, "_mp_policy")]
+
+
+def fsdp_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]  # torch 2.11
+
+
+def fsdp_parameters(group: Any) -> Iterator[tuple[torch.nn.Module, Tensor, Tensor | None]]:
+    """Each one's module, its shard, and the parameter that layers see, once it has been made."""
+    for held in group.fsdp_params:
+        yield held._module_info.module, held.sharded_param, getattr(held, "_unsharded_param", None)
+
+
+def before_fsdp_forward(state: Any, hook: Hook) -> None:
+    """Out of Dynamo's sight, and in `register_fsdp_forward_method`'s methods too."""
+    _hook(state, "_lazy_init", after=hook)
+
+
+def follow_fsdp_group(group: Any, hook: Hook) -> None:
+    """Calls `hook` when the group has worked out its dtypes, and when layers are shown weights."""
+    _hook(group, "_init_mp_dtypes", after=hook)
+    _hook(group, "_to_unsharded", after=functools.partial(_unless_gathered_again, hook))
+    _hook(group, "post_backward", before=_zero_unused_gradients)
+
+
+def _unless_gathered_again(hook: Hook, group: Any) -> None:
+    """Backward gathers into the same parameters as its forward did."""
+    if group._training_state.name != "PRE_BACKWARD":
+        hook(group)
+
+
+def _zero_unused_gradients(group: Any) -> None:
+    """For `set_reduce_scatter_unused_params`. Torch 2.13's own zeros have the weights' dtype."""
+    if getattr(group, "reduce_scatter_unused_params", False) and group.reduce_grads:
+        for _, _, whole in fsdp_parameters(group):
+            if whole is not None and whole.requires_grad and whole.grad is None:
+                whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
+
+
+def is_fsdp_group_followed(group: Any) -> bool:
+    return "_init_mp_dtypes" in vars(group)
+
+
+def leave_fsdp_group(group: Any) -> None:
+    """FSDP2 chooses the dtypes again."""
+    for name in ("_init_mp_dtypes", "_to_unsharded", "post_backward"):
+        del vars(group)[name]
+    _tell_of_grad_dtypes(group)
+    group._init_mp_dtypes()
+    for held in group.fsdp_params:
+        _describe_gradient(held)
+        if (whole := getattr(held, "_unsharded_param", None)) is not None:
+            whole.grad_dtype = getattr(held, "unsharded_grad_dtype", whole.dtype)
+
+
+def reduce_in_grad_dtype(group: Any) -> None:
+    """Has FSDP2 keep each `grad_dtype` as we set it, and round no gradient to 16 bits."""
+    for held in group.fsdp_params:
+        if held.reduce_dtype is not None and held.reduce_dtype.itemsize < 4:
+            held.reduce_dtype = group._reduce_dtype = None
+    if _tell_of_grad_dtypes(group):
+        group._fsdp_params_deferring_grad_upcast = []  # their grad_dtype is None in a pass
+        return
+    if group._orig_dtype is not None:  # to which it casts what it has reduced
+        group._orig_dtype = torch.promote_types(group._orig_dtype, torch.float32)
+    for held in group.fsdp_params:
+        _describe_gradient(held)
+
+
+def _describe_gradient(held: Any) -> None:
+    """FSDP2 gives a gradient its parameter's spec, and DTensor's operators believe that dtype."""
+    spec, dtype = held._sharding_spec, held.sharded_param.grad_dtype
+    if dtype is not None and spec.tensor_meta.dtype is not dtype:
+        held._sharding_spec = copy.copy(spec)
+        held._sharding_spec.tensor_meta = spec.tensor_meta._replace(dtype=dtype)
+
+
+def _tell_of_grad_dtypes(group: Any) -> bool:
+    """False for a torch before 2.15, whose FSDP2 knows nothing of them."""
+    for held in group.fsdp_params:
+        if not hasattr(held, "sharded_grad_dtype"):
+            return False
+        held._capture_grad_dtype_policy(held.sharded_param)
+    return True
+
+
+def is_of_fsdp1(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
