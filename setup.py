@@ -1,7 +1,7 @@
-"""Compiles the extension ahead of time if a GPU build of torch is there to compile against.
+"""Compiles the extensions ahead of time if a GPU build of torch is there to compile against.
 
 That is so under `pip install --no-build-isolation`. An isolated build has no torch and makes a pure
-wheel, which compiles at its first GPU call.
+wheel, which compiles at its first fused call.
 """
 
 import importlib
@@ -31,10 +31,11 @@ def import_from_package(name: str) -> ModuleType:
     return importlib.import_module(f"fused_wgrad_setup._build.{name}")
 
 
-def compile_extension() -> Path:
+def compile_extensions() -> list[Path]:
     build = import_from_package("_compile")
     try:
-        return build.build(import_from_package("_toolchain").target_architectures())
+        architectures = import_from_package("_toolchain").target_architectures()
+        return [build.build(architectures), build.build_autograd()]
     except build.BuildError as error:
         sys.exit(f"fused_wgrad: {error}")
 
@@ -44,12 +45,12 @@ class BuildWithExtension(build_py):
         package = Path(self.build_lib, "fused_wgrad")
         shutil.rmtree(package, ignore_errors=True)  # nothing from an earlier build
         super().run()
-        binary = compile_extension() if has_gpu_torch() else None
+        binaries = compile_extensions() if has_gpu_torch() else []
         if self.editable_mode:  # a checkout has the sources, and finds the binary in the cache
             return
         shutil.copytree(ROOT / "csrc", package / "csrc")
-        if binary is not None:
-            (package / "_prebuilt").mkdir()
+        for binary in binaries:
+            (package / "_prebuilt").mkdir(exist_ok=True)
             shutil.copy(binary, package / "_prebuilt")
 
 

@@ -66,7 +66,31 @@ def _warn_of_missing_names() -> None:
 will_engine_execute = _find("_C._will_engine_execute_node")
 running_node = _find("_C._current_autograd_node")
 running_pass = _find("_C._current_graph_task_id")  # -1 outside backward
-has_device_threads = _find("_C._is_multithreading_enabled")
+_queue_callback = _find("autograd.Variable._execution_engine.queue_callback")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the outermost backward pass has ended, and DDP has finished reducing."""
+
+    def if_outermost() -> None:
+        if (node := running_node()) is None:
+            _queue_callback(callback)  # behind those that were queued during the pass
+            return
+
+        def again(*_: object) -> None:  # in the pass that ran a reentrant checkpoint
+            handle.remove()
+            _queue_callback(if_outermost)
+
+        handle = node.register_hook(again)
+
+    if in_compiled_autograd():  # which runs no callbacks
+        callback()
+    else:
+        _queue_callback(if_outermost)
+
+
+# An identity whose backward raises.
+delayed_error = _find("_C._functions.DelayedError")
 
 # Whatever traces, transforms or watches a call must see the operations that stock makes.
 in_functorch = _find("_C._are_functorch_transforms_active")
@@ -121,13 +145,8 @@ _use_count = _find("_C._storage_Use_Count")
 _find("UntypedStorage._cdata")
 
 
-def storage_id(tensor: Tensor) -> int:
-    """The same for all views of one storage, even while FSDP has freed its memory."""
-    return tensor.untyped_storage()._cdata
-
-
 def storage_users(tensor: Tensor) -> int:
-    return _use_count(storage_id(tensor))
+    return _use_count(tensor.untyped_storage()._cdata)
 
 
 # torch.einsum less its Python, for a cast through autocast's cache.
@@ -164,7 +183,7 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
 
 
 # The functions of torch.nn.functional in which attention calls `linear`, besides its own.
-ATTENTION_PROJECTIONS = ("_in_projection", "_in_projection_packed")
+PROJECT_SEPARATELY, PROJECT_PACKED = "_in_projection", "_in_projection_packed"
 
 # torch.accelerator.current_stream, less the parsing of its argument. It runs twice a parameter.
 current_stream = _find("_C._accelerator_getStream")
@@ -207,34 +226,21 @@ def is_checkpoint_asking_for_state() -> bool:
     return sys._getframe(2).f_code.co_name == "_init_optim_state"
 
 
-_ordered_effect = _find("_library.effects.EffectType.ORDERED")
-_register_effect = _find("library._register_effectful_op")
-
-
 def load_symmetric_memory() -> Any:
     """Buffers that other ranks can read. Importing it takes long, and only one transport does."""
     return importlib.import_module("torch.distributed._symmetric_memory")
 
 
-def keep_in_graph(operator: str) -> None:
-    """Makes the compiler neither drop, merge nor reorder an operator that returns nothing."""
-    if not missing:
-        _register_effect(operator, _ordered_effect)
+def joint_graph() -> tuple[Any, list[Any]]:
+    """The graph being traced, and its tangents: none unless it is AOTAutograd's outermost one."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 
-
-def keep_out_of_cuda_graphs(operator: str) -> None:
-    """While tracing: Inductor overlooks `cudagraph_unsafe` on an operator with an effect."""
-    config = sys.modules.get("torch._inductor.config")
-    listed = getattr(config, "custom_should_partition_ops", None)
-    if listed is not None and operator not in listed:
-        listed.append(operator)
-
-
-def keep_under_compiled_autograd() -> None:
-    """While tracing: compiled autograd would drop an operator with an effect, as dead code."""
-    kept = getattr(sys.modules.get(_COMPILED_AUTOGRAD), "_impure_targets", None)
-    keep = torch.fx.node.has_side_effect if kept is None else kept.add  # the first is for all of fx
-    keep(torch.ops.higher_order.with_effects)
+    if torch.compiler.is_dynamo_compiling() or (mode := get_proxy_mode()) is None:
+        return None, []
+    inputs = mode.tracer.graph.find_nodes(op="placeholder")
+    # The partitioner knows them by this name too.
+    tangents = [node for node in inputs if node.name.startswith("tangents_")]
+    return mode.tracer.graph, [n for n in tangents if isinstance(n.meta.get("val"), Tensor)]
 
 
 def asked_once_by_dynamo(question: Question) -> Question:

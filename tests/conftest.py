@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fused_wgrad._build import _extension
+from fused_wgrad._build import _autograd, _extension
 
 from helpers import IS_HOPPER
 
@@ -16,6 +16,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def autograd_extension():
+    """Built before any rank waits for it. Without it, layers would quietly stop fusing."""
+    assert _autograd.load() is not None
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
@@ -26,7 +32,7 @@ def seeded_and_exact(request):
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")  # TF32 off
     if request.node.get_closest_marker("gpu"):
-        _extension.load()  # layers use its autograd Function only once it is loaded
+        _extension.load()
     if request.node.get_closest_marker("huge"):
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 30 * 2**30:

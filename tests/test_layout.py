@@ -1,4 +1,4 @@
-"""Imports point down, private torch names stay in one file, and torch is left as it was."""
+"""Imports point down, private torch names stay in their files, and torch is left as it was."""
 
 import ast
 import importlib.util
@@ -28,9 +28,11 @@ LAYERS = [
 ABOVE_ALL = {"__init__", "__main__", "_old_names"}
 
 
-def modules(layer):
+def modules(layer, but=None):
     """The package and the syntax tree of each."""
     for path in [*ROOT.glob(f"{layer}.py"), *ROOT.glob(f"{layer}/**/*.py")]:
+        if path.name == but:
+            continue
         package = ".".join(path.parent.relative_to(ROOT.parent).parts)
         yield package, ast.parse(path.read_text())
 
@@ -67,9 +69,9 @@ def is_private(name):
 
 
 @pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_private_torch_names_live_in_one_file(layer):
+def test_private_torch_names_live_in_the_files_of_internals(layer):
     names = []
-    for package, tree in modules(layer):
+    for package, tree in modules(layer, but="_internals.py"):
         names += imports(package, tree)
         names += (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     assert sorted(set(filter(is_private, names))) == []
@@ -97,9 +99,10 @@ optimizer.step()
 assert state() == before
 assert not any(vars(parameter.untyped_storage()) for parameter in model.parameters())
 fw.attach_main_grads(model.parameters())
-assert state() != before
+model(torch.ones(4).bfloat16()).sum().backward()
+assert state() == before
 """
 
 
-def test_only_main_grad_patches_torch_or_sets_global_hooks():
+def test_nothing_patches_torch_or_sets_global_hooks():
     subprocess.run([sys.executable, "-c", TWO_LINES], check=True)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.autograd.graph import get_gradient_edge, save_on_cpu
 from torch.utils.flop_counter import FlopCounterMode
@@ -42,6 +43,22 @@ def test_the_running_node_and_pass_are_known():
     assert internals.running_pass() == -1 < first < second
 
 
+def test_a_callback_runs_after_the_outermost_pass_and_the_other_callbacks():
+    events, leaf = [], torch.ones((), requires_grad=True)
+
+    def queue_another(_):
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: events.append("other"))
+
+    def inner(x):
+        if (output := x * 2).requires_grad:
+            output.register_hook(lambda _: internals.after_backward(lambda: events.append("ours")))
+        return output
+
+    leaf.register_hook(queue_another)
+    torch.utils.checkpoint.checkpoint(inner, leaf * 1, use_reentrant=True).backward()
+    assert events == ["other", "ours"]
+
+
 def test_compiled_autograd_is_noticed():
     from torch._dynamo import compiled_autograd
 
@@ -52,7 +69,6 @@ def test_compiled_autograd_is_noticed():
 @pytest.mark.parametrize(
     "name, context",
     [
-        ("has_device_threads", lambda: torch.autograd.set_multithreading_enabled(False)),
         ("in_function_mode", lambda: torch.device("cpu")),
         ("dispatch_mode_count", lambda: FlopCounterMode(display=False)),
         ("in_forward_mode", torch.autograd.forward_ad.dual_level),
@@ -107,7 +123,6 @@ def test_views_share_a_version_a_base_and_a_storage():
     view = flat[2:]
     flat.add_(1)
     assert internals.version_of(view) == 1 and internals.base_of(view) is flat
-    assert internals.storage_id(view) == internals.storage_id(flat)
     assert internals.storage_users(flat) == idle + 1
 
 
@@ -145,17 +160,9 @@ def test_a_modules_call_goes_through_one_method_and_its_hooks_are_listed():
 
 def test_attention_projects_in_the_functions_that_we_name():
     functional = nn.functional
-    for name in internals.ATTENTION_PROJECTIONS:
+    for name in (internals.PROJECT_SEPARATELY, internals.PROJECT_PACKED):
         assert name in functional.multi_head_attention_forward.__code__.co_names
         assert "linear" in getattr(functional, name).__code__.co_names
-
-
-def test_a_write_through_data_ends_copy_on_write():
-    tensor = torch.zeros(2)
-    internals.lazy_clone(tensor)
-    assert internals.is_copy_on_write(tensor)
-    tensor.data.add_(1)
-    assert not internals.is_copy_on_write(tensor)
 
 
 def test_einsum_casts_through_autocasts_cache():
@@ -173,16 +180,6 @@ def test_the_current_stream_is_found():
 
 def test_the_architectures_are_those_of_the_build():
     assert ("sm_" in (internals.built_architectures() or "")) == (torch.version.cuda is not None)
-
-
-def test_clipping_goes_through_one_function():
-    stock, calls = nn.utils.clip_grads_with_norm_, []
-    internals.replace_clipping(lambda *arguments: calls.append(arguments[1]))
-    try:
-        nn.utils.clip_grad_norm_(torch.ones(1), 3.0)
-    finally:
-        internals.replace_clipping(stock)
-    assert calls == [3.0]
 
 
 def test_symmetric_memory_can_be_made_and_shared():
@@ -231,41 +228,22 @@ def test_an_overflow_shrinks_a_loss_scale():
     assert scale == 4
 
 
-def test_the_compiler_keeps_an_effect_and_skips_what_is_hidden():
+def test_dynamo_skips_what_is_hidden():
     calls = []
-
-    @torch.library.custom_op("fused_wgrad_test::note", mutates_args=())
-    def note(x: torch.Tensor) -> None:
-        calls.append("effect")
-
-    note.register_fake(lambda x: None)
-    internals.keep_in_graph("fused_wgrad_test::note")
 
     def hidden(x):
         calls.append(torch.compiler.is_dynamo_compiling())
         return x + 1
 
-    torch.compile(lambda x: (note(x), x + 1)[1], backend="aot_eager")(torch.ones(1))
     torch.compile(lambda x: internals.never_compiled(hidden)(x), backend="eager")(torch.ones(1))
     internals.hide_from_dynamo(hidden)
     torch.compile(hidden, backend="eager")(torch.ones(1))
-    assert calls == ["effect", False, False]
+    assert calls == [False, False]
 
 
-def test_inductor_lists_the_operators_that_end_a_cuda_graph():
-    from torch._inductor import config
+def test_compiled_autograds_setting_is_read():
+    from torch._dynamo import config
 
-    with config.patch(custom_should_partition_ops=[]):
-        for _ in range(2):
-            internals.keep_out_of_cuda_graphs("fused_wgrad_test::note")
-        assert config.custom_should_partition_ops == ["fused_wgrad_test::note"]
-
-
-def test_compiled_autograd_is_told_to_keep_effects():
-    from torch._dynamo import compiled_autograd, config
-
-    internals.keep_under_compiled_autograd()
-    assert torch.ops.higher_order.with_effects in compiled_autograd._impure_targets
     assert not internals.is_compiled_autograd_on()
     with config.patch(compiled_autograd=True):
         assert internals.is_compiled_autograd_on()
@@ -288,25 +266,11 @@ def test_dynamo_asks_a_constant_question_of_the_real_tensor():
     assert torch.compile(lambda x: x + is_wide(x), backend="eager", fullgraph=True)(leaf) == 2
 
 
-def test_a_hook_put_on_the_running_node_changes_what_it_returns():
-    class Hooking(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-
-        @staticmethod
-        def backward(ctx, gradient):
-            internals.running_node().register_hook(lambda returned, _: (returned[0] + 1,))
-            return gradient
-
-    leaf = torch.ones((), requires_grad=True)
-    Hooking.apply(leaf).backward()
-    assert leaf.grad == 2
-
-
 WITHOUT_NAMES = """
 import warnings
 import torch
 
-del torch._C._will_engine_execute_node, torch._C._current_autograd_node, torch._lazy_clone
+del torch._C._will_engine_execute_node, torch._C._current_autograd_node
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     import fused_wgrad as fw

@@ -60,10 +60,15 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), 1e-2)
 
 
+def with_main_grads(model):
+    fw.attach_main_grads(model.parameters())
+    return fw.MasterWeights(adamw(model))
+
+
 RECIPES = {  # the weights' dtype, the optimizer, and how near the losses stay to stock's
     "autocast": (FP32, adamw, 100),
     "AdamW": (BF16, lambda model: fw.AdamW(model.parameters(), 1e-2), 50),
-    "main_grad": (BF16, lambda model: fw.MixedPrecisionOptimizer(adamw(model)), 50),
+    "main_grad": (BF16, with_main_grads, 50),
 }
 
 
@@ -90,12 +95,12 @@ def test_that_test_notices_a_dropped_micro_batch(recipe, kept):
 def test_16_bit_weights_train_with_a_tracked_norm(device):
     stock, batches = network(device), microbatches(device)
     model = fw.convert(copy.deepcopy(stock).bfloat16())
-    optimizer = fw.MixedPrecisionOptimizer(adamw(model))
+    optimizer = with_main_grads(model)
     losses = []
     for step in range(60):
         for batch in batches[:-1]:
             loss_of(model, batch).backward()
-        with fw.track_norm(model.parameters()) as norm:
+        with fw.track_norm(model.parameters(), reread=False) as norm:
             loss = loss_of(model, batches[-1])
             loss.backward()
         if step < 4:
@@ -111,7 +116,7 @@ def test_16_bit_weights_train_with_a_tracked_norm(device):
 
 def test_steps_too_small_for_bf16_add_up(device):
     weight = nn.Parameter(torch.ones(4, dtype=BF16, device=device))
-    optimizer = fw.MixedPrecisionOptimizer(torch.optim.SGD([weight], lr=2**-11))
+    optimizer = fw.MasterWeights(torch.optim.SGD([weight], lr=2**-11))
     for _ in range(64):
         weight.sum().backward()
         optimizer.step()
@@ -124,10 +129,10 @@ def test_steps_too_small_for_bf16_add_up(device):
 def test_max_norm_clips_before_the_inner_step(device, inner, dtype):
     model = fw.convert(network(device).to(dtype))
     twin = copy.deepcopy(model).float()
-    optimizer = fw.MixedPrecisionOptimizer(inner(model.parameters(), lr=0.1), max_norm=0.5)
+    optimizer = fw.MasterWeights(inner(model.parameters(), lr=0.1), max_norm=0.5)
     loss_of(model, microbatches(device)[0]).backward()
     for parameter, original in zip(twin.parameters(), model.parameters(), strict=True):
-        parameter.grad = original.main_grad.clone()
+        parameter.grad = original.grad.clone()
     norm = exact_norm(parameter.grad for parameter in twin.parameters())
     nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
     inner(twin.parameters(), lr=0.1).step()

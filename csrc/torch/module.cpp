@@ -1,8 +1,8 @@
-// The extension's entry point. Each binding is wrapped, so that torch's exceptions, such as running
-// out of memory, become their Python types.
+// The GPU extension's entry point. Each binding is wrapped, so that torch's exceptions, such as
+// running out of memory, become their Python types.
 #include "../core/blaslt/blaslt.h"
 #include "../core/tuning.h"
-#include "tensors.h"
+#include "wgrad.h"
 
 #ifdef FUSED_WGRAD_SM90
 #include "../core/sm90/sm90.h"
@@ -12,7 +12,6 @@ namespace fused_wgrad {
 
 void bind_wgrad(pybind11::module_& module);
 void bind_multi_tensor(pybind11::module_& module);
-void bind_linear(pybind11::module_& module);
 void bind_vocabulary(pybind11::module_& module);
 void bind_chunks(pybind11::module_& module);
 
@@ -34,9 +33,11 @@ static void wgrad_in_tiling(const Tensor& input, const Tensor& grad_output, cons
 PYBIND11_MODULE(_C, module) {
   bind_wgrad(module);
   bind_multi_tensor(module);
-  bind_linear(module);
   bind_vocabulary(module);
   bind_chunks(module);
+
+  static const Kernels kernels{wgrad_for_autograd, add_rows_for_autograd};
+  module.attr("kernels") = py::capsule(&kernels);
 
   // To look inside. None of these changes what any other call does.
   module.attr("most_plans") = blaslt::kMostPlans;

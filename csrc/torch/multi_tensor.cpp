@@ -5,7 +5,6 @@
 
 #include <vector>
 
-#include "../core/reread.h"
 #include "tensors.h"
 
 namespace fused_wgrad {
@@ -71,16 +70,6 @@ Norms bound_segment_norm(const Tensor& flat, const Tensor& offsets, int kind, fl
                {offsets.data_ptr<int64_t>(), segments, offsets.is_cpu()},
                request_for(norms, kind, inv_scale, inv_scale_tensor, found_inf), call.context);
   return norms;
-}
-
-// Each row of the result adds up to a tensor's sum of squares, or to zero if it is not `wanted`.
-Tensor bound_reread(const py::list& tensors, const Tensor& wanted) {
-  const std::vector<Span> spans = spans_of(tensors, wanted.device()).value();
-  const Call call(wanted.device());
-  const Tensor parts =
-      at::empty({wanted.numel(), kRereadParts}, wanted.options().dtype(at::kFloat));
-  reread(spans, wanted.const_data_ptr<bool>(), parts.data_ptr<float>(), call.context);
-  return parts;
 }
 
 bool bound_clip(const py::list& tensors, const Tensor& norm, float max_norm) {
@@ -200,7 +189,6 @@ bool bound_sync_masters(const py::list& masters, const py::list& weights,
 }  // namespace
 
 void bind_multi_tensor(py::module_& module) {
-  module.def("reread", torch::wrap_pybind_function(bound_reread));
   module.def("norm", torch::wrap_pybind_function(bound_norm));
   module.def("segment_norm", torch::wrap_pybind_function(bound_segment_norm));
   module.def("clip", torch::wrap_pybind_function(bound_clip));

@@ -1,8 +1,8 @@
-// The bindings of the kernels for embeddings and the loss, and the embedding's autograd Function.
+// The bindings of the kernels for embeddings and the loss.
 // The Python layer makes their arguments, and none is empty.
 #include "../core/cross_entropy.h"
 #include "../core/rows.h"
-#include "routine.h"
+#include "wgrad.h"
 
 namespace fused_wgrad {
 namespace {
@@ -66,80 +66,20 @@ void bound_zero_rows_past(const Tensor& matrix, const Tensor& ends) {
   zero_rows_from(matrix_of(matrix), last, call.context);
 }
 
-// Returns false, with nothing written, for any but the routine case.
-bool add_rows_if_routine(const Tensor& ids, const Tensor& grad_output, const Tensor& weight,
-                         int64_t skipped_place, torch::autograd::Node& accumulator) {
-  if (!is_plain_backward() || !only_adds(accumulator, weight) || !is_ordinary(grad_output)) {
+}  // namespace
+
+bool add_rows_for_autograd(const Tensor& rows, const Tensor& ids, const Tensor& table,
+                           bool overwrite, int64_t skipped_id) {
+  if (!backend_is_default() || ids.numel() == 0 || !is_dense_on_gpu(rows) ||
+      !is_dense_on_gpu(table) || table.is_alias_of(rows)) {
     return false;
   }
-  std::optional<Target> target;
-  {
-    const py::gil_scoped_acquire locked;
-    target = routine_target(weight);
-  }
-  if (!target) return false;
-  const Tensor& table = target->buffer;
-  if (table.is_inference() || table.is_alias_of(grad_output) ||
-      (table.scalar_type() != at::kFloat && table.scalar_type() != grad_output.scalar_type())) {
-    return false;
-  }
-  if (target->is_new_grad) table.zero_();
-  bound_add_rows(grad_output.reshape({-1, weight.size(1)}), table, ids.reshape({-1}),
-                 skipped_place);
-  if (target->is_new_grad) weight.mutable_grad() = table;
+  if (overwrite) table.zero_();
+  bound_add_rows(rows.reshape({-1, table.size(1)}), table, ids.reshape({-1}), skipped_id);
   return true;
 }
 
-}  // namespace
-
-// The Function in Python takes the host several times as long as the kernels take the GPU.
-struct FusedEmbedding : torch::autograd::Function<FusedEmbedding> {
-  static constexpr size_t kWeightEdge = 1;
-
-  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& ids,
-                        const Tensor& weight, int64_t skipped_place) {
-    // As the Function in Python does: a checkpoint may be recomputed by the other.
-    context->save_for_backward({ids});
-    context->saved_data["weight"] = weight;
-    context->saved_data["skipped_place"] = skipped_place;
-    context->set_materialize_grads(false);
-    // Keeps the result from counting as a view, which could not be changed in place.
-    const at::AutoDispatchBelowADInplaceOrView untracked;
-    return at::embedding(weight, ids);
-  }
-
-  static torch::autograd::variable_list backward(
-      torch::autograd::AutogradContext* context,
-      const torch::autograd::variable_list& grad_outputs) {
-    torch::autograd::variable_list gradients(3);
-    const Tensor& grad_output = grad_outputs[0];
-    if (!grad_output.defined()) return gradients;
-    const Tensor ids = context->get_saved_variables()[0];
-    const Tensor weight = context->saved_data["weight"].toTensor();
-    const int64_t skipped_place = context->saved_data["skipped_place"].toInt();
-    const torch::autograd::Node* node = node_of<FusedEmbedding>(context);
-    if (node == nullptr || !add_rows_if_routine(ids, grad_output, weight, skipped_place,
-                                                *node->next_edge(kWeightEdge).function)) {
-      const py::gil_scoped_acquire locked;
-      const py::object gradient =
-          from_python("gradient_of_rows")(ids, grad_output, weight, skipped_place, node != nullptr);
-      gradients[kWeightEdge] = gradient.cast<MaybeTensor>().value_or(Tensor());
-    }
-    // swap_tensors refuses a parameter that a spent graph still holds.
-    if (node != nullptr && !torch::autograd::get_current_graph_task_keep_graph()) {
-      context->saved_data.clear();
-    }
-    return gradients;
-  }
-};
-
-static Tensor embedding(const Tensor& ids, const Tensor& weight, int64_t skipped_place) {
-  const py::gil_scoped_release unlocked;
-  return FusedEmbedding::apply(ids, weight, skipped_place);
-}
-
 void bind_vocabulary(py::module_& module) {
-  module.def("embedding", torch::wrap_pybind_function(embedding));
   module.def("cross_entropy", torch::wrap_pybind_function(bound_cross_entropy));
   module.def("cross_entropy_backward", torch::wrap_pybind_function(bound_cross_entropy_backward));
   module.def("add_rows", torch::wrap_pybind_function(bound_add_rows));

@@ -46,10 +46,45 @@ bool share_memory(const Tensor& a, const Tensor& b) {
   return start(a) < start(b) + b.nbytes() && start(b) < start(a) + a.nbytes();
 }
 
+// Runs a call that is plainly right, without the checks in Python: they take longer than the
+// launch. For any other call it writes nothing, and those checks decide.
+Outcome try_wgrad(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
+                  const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
+                  Backend backend, int sm_margin) {
+  if (!backend_is_default()) return Outcome::kUnsupported;
+  constexpr size_t kOutputs = 3;
+  const std::array all{&main_grad, bias_grad ? &*bias_grad : nullptr, sq_norm ? &*sq_norm : nullptr,
+                       &input, &grad_output};
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i] == nullptr) continue;
+    if (!is_dense_on_gpu(*all[i]) || all[i]->device() != main_grad.device() ||
+        (i < kOutputs && all[i]->is_inference())) {
+      return Outcome::kUnsupported;
+    }
+    for (size_t output = 0; output < std::min(i, kOutputs); ++output) {
+      if (all[output] && share_memory(*all[output], *all[i])) return Outcome::kUnsupported;
+    }
+  }
+
+  const int64_t rank = input.dim();
+  const bool fits = rank > 0 && grad_output.dim() == rank && input.numel() > 0 &&
+                    grad_output.numel() > 0 &&
+                    input.sizes().slice(0, rank - 1) == grad_output.sizes().slice(0, rank - 1) &&
+                    main_grad.sizes() == at::IntArrayRef{grad_output.size(-1), input.size(-1)} &&
+                    grad_output.dtype() == input.dtype() &&
+                    (main_grad.dtype() == at::kFloat || main_grad.dtype() == input.dtype()) &&
+                    (!bias_grad || (bias_grad->dtype() == at::kFloat &&
+                                    bias_grad->sizes() == at::IntArrayRef{grad_output.size(-1)})) &&
+                    (!sq_norm || (sq_norm->dtype() == at::kFloat && sq_norm->numel() == 1));
+  if (!fits) return Outcome::kUnsupported;
+  return static_cast<Outcome>(bound_wgrad(input, grad_output, main_grad, bias_grad, sq_norm,
+                                          overwrite, static_cast<int>(backend), sm_margin));
+}
+
 // Takes any objects, since Python's checks have not seen them.
-int bound_wgrad_if_usual(py::handle input, py::handle grad_output, py::handle main_grad,
-                         py::handle bias_grad, py::handle sq_norm, bool overwrite, int backend,
-                         int sm_margin) {
+int bound_try_wgrad(py::handle input, py::handle grad_output, py::handle main_grad,
+                    py::handle bias_grad, py::handle sq_norm, bool overwrite, int backend,
+                    int sm_margin) {
   const Tensor *x = ordinary(input), *dy = ordinary(grad_output), *weight = ordinary(main_grad);
   const Tensor *bias = ordinary(bias_grad), *sum = ordinary(sq_norm);
   if (!x || !dy || !weight || !(bias || bias_grad.is_none()) || !(sum || sq_norm.is_none())) {
@@ -58,8 +93,8 @@ int bound_wgrad_if_usual(py::handle input, py::handle grad_output, py::handle ma
   const auto maybe = [](const Tensor* tensor) {
     return tensor ? MaybeTensor(*tensor) : std::nullopt;
   };
-  return static_cast<int>(wgrad_if_usual(*x, *dy, *weight, maybe(bias), maybe(sum), overwrite,
-                                         static_cast<Backend>(backend), sm_margin));
+  return static_cast<int>(try_wgrad(*x, *dy, *weight, maybe(bias), maybe(sum), overwrite,
+                                    static_cast<Backend>(backend), sm_margin));
 }
 
 // `main_grads` holds one stack of all the gradients, or each of them, with the same strides.
@@ -90,47 +125,26 @@ bool bound_grouped_wgrad(const Tensor& input, const Tensor& grad_output,
 
 }  // namespace
 
-bool is_ordinary(const Tensor& tensor) {
+bool is_dense_on_gpu(const Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) && fills_gpu_memory(tensor);
 }
 
-Outcome wgrad_if_usual(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
-                       const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
-                       Backend backend, int sm_margin) {
-  const char* chosen = std::getenv("FUSED_WGRAD_BACKEND");  // Python acts on any but the default
-  if (chosen && *chosen && std::string_view(chosen) != "auto") return Outcome::kUnsupported;
-  constexpr size_t kOutputs = 3;
-  const std::array all{&main_grad, bias_grad ? &*bias_grad : nullptr, sq_norm ? &*sq_norm : nullptr,
-                       &input, &grad_output};
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i] == nullptr) continue;
-    if (!is_ordinary(*all[i]) || all[i]->device() != main_grad.device() ||
-        (i < kOutputs && all[i]->is_inference())) {
-      return Outcome::kUnsupported;
-    }
-    for (size_t output = 0; output < std::min(i, kOutputs); ++output) {
-      if (all[output] && share_memory(*all[output], *all[i])) return Outcome::kUnsupported;
-    }
-  }
+bool backend_is_default() {
+  const char* chosen = std::getenv("FUSED_WGRAD_BACKEND");
+  return !chosen || !*chosen || std::string_view(chosen) == "auto";
+}
 
-  const int64_t rank = input.dim();
-  const bool fits = rank > 0 && grad_output.dim() == rank && input.numel() > 0 &&
-                    grad_output.numel() > 0 &&
-                    input.sizes().slice(0, rank - 1) == grad_output.sizes().slice(0, rank - 1) &&
-                    main_grad.sizes() == at::IntArrayRef{grad_output.size(-1), input.size(-1)} &&
-                    grad_output.dtype() == input.dtype() &&
-                    (main_grad.dtype() == at::kFloat || main_grad.dtype() == input.dtype()) &&
-                    (!bias_grad || (bias_grad->dtype() == at::kFloat &&
-                                    bias_grad->sizes() == at::IntArrayRef{grad_output.size(-1)})) &&
-                    (!sq_norm || (sq_norm->dtype() == at::kFloat && sq_norm->numel() == 1));
-  if (!fits) return Outcome::kUnsupported;
-  return static_cast<Outcome>(bound_wgrad(input, grad_output, main_grad, bias_grad, sq_norm,
-                                          overwrite, static_cast<int>(backend), sm_margin));
+Launched wgrad_for_autograd(const Tensor& input, const Tensor& grad_output, const Tensor& gradient,
+                            const MaybeTensor& bias_grad, bool overwrite) {
+  const Outcome outcome = try_wgrad(input, grad_output, gradient, bias_grad, std::nullopt,
+                                    overwrite, Backend::kAuto, 0);
+  if (outcome == Outcome::kUnsupported) return Launched::kNothing;
+  return outcome == Outcome::kWithExtras ? Launched::kProductAndBias : Launched::kProduct;
 }
 
 void bind_wgrad(py::module_& module) {
   module.def("wgrad", torch::wrap_pybind_function(bound_wgrad));
-  module.def("wgrad_if_usual", torch::wrap_pybind_function(bound_wgrad_if_usual));
+  module.def("try_wgrad", torch::wrap_pybind_function(bound_try_wgrad));
   module.def("grouped_wgrad", torch::wrap_pybind_function(bound_grouped_wgrad));
   module.def("tune_only_on_request", [] { tunes_only_on_request = true; });
   module.def("request_tuning", [](bool requested) { tuning_is_requested = requested; });

@@ -1,17 +1,21 @@
-// The weight-gradient GEMM on tensors, for the Function in C++.
+// The GPU kernels as the autograd extension calls them.
 #pragma once
 
+#include "../autograd/kernels.h"
 #include "tensors.h"
 
 namespace fused_wgrad {
 
 // Whether it is a plain tensor on a GPU, whose elements fill a range of memory.
-bool is_ordinary(const Tensor& tensor);
+bool is_dense_on_gpu(const Tensor& tensor);
 
-// Runs the usual call, which is plainly right, without the checks in Python: they take longer than
-// the launch. For any other call it writes nothing, and those checks decide.
-Outcome wgrad_if_usual(const Tensor& input, const Tensor& grad_output, const Tensor& main_grad,
-                       const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
-                       Backend backend, int sm_margin);
+// Python acts on any FUSED_WGRAD_BACKEND but the default.
+bool backend_is_default();
+
+Launched wgrad_for_autograd(const Tensor& input, const Tensor& grad_output, const Tensor& gradient,
+                            const MaybeTensor& bias_grad, bool overwrite);
+
+bool add_rows_for_autograd(const Tensor& rows, const Tensor& ids, const Tensor& table,
+                           bool overwrite, int64_t skipped_id);
 
 }  // namespace fused_wgrad

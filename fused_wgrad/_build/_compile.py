@@ -1,4 +1,4 @@
-"""Compiles csrc/ with ninja. setup.py, the `build` command and the first GPU call all come here.
+"""Compiles csrc/. setup.py, the `build` command and the first fused call all come here.
 
 A binary is named for what it was made from and for its architectures, so one made for other sources
 or another torch is never found.
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -26,15 +26,19 @@ PREBUILT = PACKAGE / "_prebuilt"
 # An installed package carries its sources; a checkout has them beside it.
 CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 TORCH = Path(torch.__file__).parent
+# Torch has loaded these by the time it loads ours, so no search path is stored.
+_TORCH_LIBRARIES = [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
 
 
 def sources(with_sm90: bool) -> list[Path]:
+    """Of the GPU extension."""
     found = sorted(path for path in CSRC.rglob("*") if path.suffix in (".cpp", ".cu"))
-    return [path for path in found if with_sm90 or path.parent.name != "sm90"]
+    left_out = ("autograd",) if with_sm90 else ("autograd", "sm90")
+    return [path for path in found if path.parent.name not in left_out]
 
 
 def includes_torch(source: Path) -> bool:
-    return source.parent.name == "torch"
+    return source.parent.name in ("torch", "autograd")
 
 
 def flags(source: Path) -> list[str]:
@@ -54,12 +58,12 @@ def _user_flags() -> list[str]:
     return shlex.split(os.environ.get("FUSED_WGRAD_BUILD_FLAGS", ""))
 
 
-def fingerprint() -> str:
+def fingerprint(folder: Path | None = None) -> str:
     versions = (torch.__version__, torch.version.git_version, torch.version.cuda, torch.version.hip)
     digest = hashlib.sha256(
         repr((versions, sysconfig.get_config_var("SOABI"), _user_flags())).encode()
     )
-    code = (path for path in CSRC.rglob("*") if path.suffix in (".cpp", ".cu", ".h", ".cuh"))
+    code = (path for path in (folder or CSRC).rglob("*") if path.suffix in (".cpp", ".cu", ".h", ".cuh"))
     recipe = (Path(__file__).with_name(name) for name in ("_compile.py", "_cuda.py", "_rocm.py"))
     for path in [*sorted(code), *recipe]:
         digest.update(path.name.encode() + path.read_bytes())
@@ -83,41 +87,59 @@ def find_binary(architectures: Sequence[str]) -> Path | None:
 
 
 def build(architectures: Sequence[str], folder: Path | None = None) -> Path:
-    """Returns the binary for `architectures` in `folder`, compiling it if nobody has."""
-    folder = folder or cache_folder()
-    binary = folder / f"{fingerprint()}_{'_'.join(architectures)}.so"
-    if binary.exists():
-        return binary
-    toolchain = find_toolchain()
+    """Returns the GPU extension for `architectures` in `folder`, compiling it if nobody has."""
+    binary = (folder or cache_folder()) / f"{fingerprint()}_{'_'.join(architectures)}.so"
+    if not binary.exists():
+        toolchain, what = find_toolchain(), f"for {', '.join(architectures)} and"
+        _build_once(binary, what, lambda work: compile_in(work, toolchain, architectures))
+    return binary
+
+
+def find_autograd_binary() -> Path | None:
+    paths = (folder / _autograd_name() for folder in (PREBUILT, cache_folder()))
+    return next(filter(Path.exists, paths), None)
+
+
+def _autograd_name() -> str:
+    return f"autograd-{fingerprint(CSRC / 'autograd')}.so"
+
+
+def build_autograd() -> Path:
+    """Returns the autograd extension in the cache, compiling it if nobody has."""
+    binary, source = cache_folder() / _autograd_name(), CSRC / "autograd" / "module.cpp"
+    if not binary.exists():
+        command = [host_compiler(), *flags(source), "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
+        command += [str(source), *_TORCH_LIBRARIES, "-o", "_C.so"]
+        _build_once(binary, "its autograd extension for", lambda work: _run(command, work))
+    return binary
+
+
+def _build_once(binary: Path, what: str, compile: Callable[[Path], Path]) -> None:
+    folder, prefix = binary.parent, f"{binary.stem}.building."
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The system drops this lock when its holder dies, so a killed build blocks nobody.
         with FileLock(binary.with_suffix(".lock")):
-            if not binary.exists():
-                _compile_and_publish(toolchain, architectures, binary)
+            if binary.exists():
+                return
+            notice = f"compiling {what} torch {torch.__version__}, once; this takes a minute or more"
+            print(f"fused_wgrad: {notice} ({folder})", file=sys.stderr, flush=True)
+            for abandoned in folder.glob(f"{prefix}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as work:
+                compile(Path(work)).replace(binary)
     except OSError as error:
         raise BuildError(f"cannot build in {folder} ({error}). Set FUSED_WGRAD_CACHE.") from error
-    return binary
-
-
-def _compile_and_publish(toolchain: Toolchain, architectures: Sequence[str], binary: Path) -> None:
-    print(
-        f"fused_wgrad: compiling for {', '.join(architectures)} and torch {torch.__version__}, "
-        f"once; this takes some minutes ({binary.parent})",
-        file=sys.stderr,
-        flush=True,
-    )
-    prefix = f"{binary.stem}.building."
-    for abandoned in binary.parent.glob(f"{prefix}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=binary.parent) as work:
-        compile_in(Path(work), toolchain, architectures).replace(binary)
 
 
 def compile_in(work: Path, toolchain: Toolchain, architectures: Sequence[str]) -> Path:
     (work / "build.ninja").write_text(_ninja_file(toolchain, architectures))
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    result = subprocess.run([_ninja(), "-j", jobs], cwd=work, capture_output=True, text=True)
+    return _run([_ninja(), "-j", jobs], work)
+
+
+def _run(command: Sequence[str], work: Path) -> Path:
+    result = subprocess.run(command, cwd=work, capture_output=True, text=True)
     if result.returncode != 0:
         raise BuildError(f"the compiler failed:\n{result.stdout}{result.stderr}")
     return work / "_C.so"
@@ -143,8 +165,6 @@ def _ninja_file(toolchain: Toolchain, architectures: Sequence[str]) -> str:
         objects.append("_".join(source.relative_to(CSRC).parts) + ".o")
         command = toolchain.command(source, architectures)
         add_step(objects[-1], [], [*command, *flags(source), "-c", str(source)])
-    # Torch has loaded all these libraries by the time it loads ours, so no search path is stored.
-    torch_libraries = [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-    libraries = [*torch_libraries, *map(str, toolchain.libraries())]
+    libraries = [*_TORCH_LIBRARIES, *map(str, toolchain.libraries())]
     add_step("_C.so", objects, [host_compiler(), "-shared", *objects, *libraries])
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""Loads the compiled extension, and says which tensors it is for."""
+"""Loads the GPU extension, and says which tensors it is for."""
 
 import importlib.util
 import os
@@ -53,8 +53,8 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
-def import_binary(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("fused_wgrad._C", path)
+def import_binary(path: Path, name: str = "_C") -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"fused_wgrad.{name}", path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

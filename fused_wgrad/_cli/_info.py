@@ -28,6 +28,7 @@ def report() -> str:
         "GPU": f"{', '.join(gpus)} ({', '.join(architectures)})" if gpus else "none",
         "compiler": compiler,
         "extension": str(binary or "not built"),
+        "autograd": str(_compile.find_autograd_binary() or "not built"),
         "back end": _backend(architectures, binary is not None, can_build),
     }
     return "\n".join(f"{name:<12} {value}" for name, value in rows.items())

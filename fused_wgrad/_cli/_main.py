@@ -17,9 +17,12 @@ def _show_info(_: argparse.Namespace) -> None:
 
 def _build_ahead(_: argparse.Namespace) -> None:
     try:
-        find_toolchain()
-        binary = _compile.build(target_architectures())
-        _extension.import_binary(binary)
+        binary = _compile.build_autograd()
+        _extension.import_binary(binary, "_autograd")
+        if torch.version.cuda or torch.version.hip:
+            find_toolchain()
+            binary = _compile.build(target_architectures())
+            _extension.import_binary(binary)
     except (BuildError, ImportError) as error:
         sys.exit(f"fused_wgrad: {error}")
     print(binary)
@@ -43,9 +46,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="show versions, the GPU, and the back end in use")
     info.set_defaults(run=_show_info)
-    build = commands.add_parser(
-        "build", help="compile the extension now, not at the first GPU call"
-    )
+    build = commands.add_parser("build", help="compile now, not at the first call")
     build.set_defaults(run=_build_ahead)
     check = commands.add_parser("check", help="run every kernel on this GPU, against fp64")
     check.set_defaults(run=_check)

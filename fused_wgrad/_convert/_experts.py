@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .. import _torch_internals as internals
-from .._grads._gradients import is_folded_by_owner
 from .._layers._calls import is_plain_call
 from .._layers._experts import run_experts
 from ._kind import Kind, Options
@@ -26,12 +25,13 @@ class ExpertsConfig:
     another. Selecting something else there afterwards takes effect as usual.
     """
 
-    def __init__(self, config: Any, fuse_compiled: bool, *_: bool) -> None:
+    def __init__(self, config: Any, *_: bool, fuses_compiled: bool = True) -> None:
+        """The other positional arguments are options that stored pickles still pass."""
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
         ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
         self.stock_config, self.replaced = config, config._experts_implementation
-        self.fuse_compiled = fuse_compiled
+        self.fuses_compiled = fuses_compiled
 
     @property
     def _experts_implementation(self) -> str | None:
@@ -44,8 +44,7 @@ class ExpertsConfig:
         return getattr(self.stock_config, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self.stock_config, self.fuse_compiled
-        return ExpertsConfig, arguments, {"replaced": self.replaced}
+        return ExpertsConfig, (self.stock_config,), vars(self)
 
 
 def _forward(
@@ -53,7 +52,7 @@ def _forward(
 ) -> Tensor:
     config, arguments = experts.config, (hidden_states, top_k_index, top_k_weights)
     if not isinstance(config, ExpertsConfig):  # selected by name, on a model that is not converted
-        return run_experts(experts, *arguments, False)
+        return run_experts(experts, *arguments, True)
     # Reentrant checkpointing runs a training pass without gradients first.
     trains = experts.training or torch.is_grad_enabled()
     weight = experts.down_proj
@@ -61,9 +60,8 @@ def _forward(
         is_ours = type(weight) in (Tensor, nn.Parameter) and not internals.in_export()
     else:
         is_ours = is_plain_call(hidden_states, weight)
-    is_ours = is_ours and not is_folded_by_owner(weight)
     if (trains and is_ours) or config.replaced == _NAME:
-        return run_experts(experts, *arguments, config.fuse_compiled)
+        return run_experts(experts, *arguments, config.fuses_compiled)
     registry = sys.modules[_REGISTRY_MODULE].ALL_EXPERTS_FUNCTIONS
     eager = type(experts).forward.__wrapped__
     return registry.get_interface(config.replaced or "eager", eager)(experts, *arguments)
@@ -101,7 +99,7 @@ class ExpertsKind(Kind):
 
     def switch(self, module: Any, options: Options) -> None:
         config = _stock_config(module)
-        module.config = ExpertsConfig(config, options.fuse_compiled)
+        module.config = ExpertsConfig(config, fuses_compiled=options.fuse_compiled)
 
     def is_switched(self, module: nn.Module) -> bool:
         return isinstance(module.config, ExpertsConfig)

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 class Options:
     """`convert`'s keywords."""
 
-    fuse_compiled: bool = False
+    fuse_compiled: bool = True
     fuse_loss: bool = False
     grad_dtype: torch.dtype | None = None
 
@@ -60,7 +60,7 @@ class Kind(abc.ABC):
 class LayerKind(Kind):
     """A layer that is switched by giving it a class with another `forward`.
 
-    That class finds the options in its attributes `_fuse_compiled` and `_reuse_casts`.
+    That class finds `fuse_compiled` in its attribute `_fuses_compiled`.
     """
 
     fused: type[nn.Module]
@@ -99,11 +99,11 @@ class LayerKind(Kind):
         if not self.is_switched(module):
             original: type = type(module)
             _set_class(module, self.fused_class(original))
-        vars(module).update(_fuse_compiled=options.fuse_compiled)
+        vars(module).update(_fuses_compiled=options.fuse_compiled)
 
     def restore(self, module: nn.Module) -> None:
         _set_class(module, self._stock_of(type(module)))
-        vars(module).pop("_fuse_compiled", None)
+        vars(module).pop("_fuses_compiled", None)
 
     @functools.cache  # noqa: B019  (kinds live as long as the process)
     def fused_class(self, original: type) -> type[nn.Module]:

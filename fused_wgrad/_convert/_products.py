@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._grads._gradients import is_folded_by_owner
 from .._layers._linear import affine
 from ._kind import LayerKind
 
@@ -23,7 +22,7 @@ class SpeltOutLinear(nn.Module):
     bias: Tensor | None
 
     # Set by `convert`.
-    _fuse_compiled = False
+    _fuses_compiled = True
     _adds_bias_after = True
 
     def forward(self, input: Tensor) -> Tensor:
@@ -32,16 +31,10 @@ class SpeltOutLinear(nn.Module):
         if torch.jit.is_scripting():
             output = F.linear(input, self.weight, inner)
         else:  # TorchScript does not compile this branch
-            output = _product(input, self.weight, inner, self._fuse_compiled)
+            output = affine(input, self.weight, inner, False, self._fuses_compiled)
         if bias is not None and self._adds_bias_after:  # which rounds twice, as it did
             output = output + bias
         return output
-
-
-def _product(input: Tensor, weight: Tensor, bias: Tensor | None, fuse_compiled: bool) -> Tensor:
-    if is_folded_by_owner(weight):
-        return F.linear(input, weight, bias)
-    return affine(input, weight, bias, False, fuse_compiled)
 
 
 @functools.cache

@@ -16,13 +16,10 @@ from ._switch import known_modules
 from ._table import KINDS
 
 _NOT_RUN_FUSED = (
-    "its layer ran under torch.compile without fuse_compiled=True, under torch.func or on a tensor "
-    "subclass, or the parameter was used without calling the layer"
+    "its layer ran under torch.func, on a tensor subclass, or compiled with fuse_compiled=False, "
+    "or the parameter was used without calling the layer"
 )
-_ALSO_ELSEWHERE = (
-    "autograd added to it as well: another operation uses it, or torch.compile ran its layer "
-    "without fuse_compiled=True"
-)
+_ALSO_ELSEWHERE = "autograd added to it as well: another operation uses it"
 
 
 class Report:
@@ -82,11 +79,8 @@ class Report:
                 continue
             self._seen[id(parameter)] = parameter, name
             self._sizes.setdefault(name, parameter.numel())
-            # A hook on the tensor would itself keep the gradient from being fused.
-            node = _routes.accumulator_of(parameter)
-            hook = functools.partial(self._note_autograd, name, parameter)
-            self._hooks.enter_context(node.register_prehook(hook))
-            self._hooks.callback(lambda _: None, node)  # the parameter holds its node only weakly
+            watcher = functools.partial(self._note_autograd, name)
+            self._hooks.enter_context(_routes.watching_autograd(parameter, watcher))
             if type(parameter) not in PLAIN_TYPES:  # FSDP fills a shard's .grad by itself
                 hook = functools.partial(self._note_shard, name)
                 self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
@@ -101,9 +95,8 @@ class Report:
             self._through_autograd.add(name)
             self._reasons.setdefault(name, obstacle)
 
-    def _note_autograd(self, name: str, parameter: Tensor, given: tuple[Tensor | None]) -> None:
-        (gradient,) = given
-        if gradient is not None and not _megatron.is_placeholder(gradient, parameter):
+    def _note_autograd(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
+        if not _megatron.is_placeholder(gradient, parameter):
             self._through_autograd.add(name)
 
     def _note_shard(self, name: str, _: Tensor) -> None:

@@ -18,7 +18,7 @@ def convert(
     *,
     grad_dtype: torch.dtype | None = None,
     fuse_loss: bool = False,
-    fuse_compiled: bool = False,
+    fuse_compiled: bool = True,
     verbose: bool = False,
 ) -> ModuleT:
     """Gives each layer of `module` that we know the fused backward, in place.
@@ -31,8 +31,7 @@ def convert(
             not. That lasts through copies, loads and casts, and until `unconvert`.
         fuse_loss: a Hugging Face causal language model that is given labels computes its loss with
             `linear_cross_entropy`.
-        fuse_compiled: keep the fusion under `torch.compile`. This needs a plain `backward()`, and
-            raises without one.
+        fuse_compiled: False shows `torch.compile` stock's layers, which do not fuse.
         verbose: print what became of each layer, and why. `report` says what then really fused.
     """
     if grad_dtype not in (None, torch.float32):

@@ -1,17 +1,19 @@
-"""The attributes through which Megatron and Transformer Engine hand a `main_grad` around.
+"""A `main_grad` that its owner sets by hand, by the protocol of Megatron and Transformer Engine.
 
 Megatron's wrappers hook each parameter's accumulator. The hook needs something in `.grad`, and
 discards it if `grad_added_to_main_grad` is set; its DDP adds it all the same under
 `zero_out_wgrad`. The functions here, `manages` aside, are for use during backward.
 """
 
+import gc
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from .._grads._routes import accumulator_of
+from .._grads._routes import accumulator_of, passive
 from .._torch_internals import running_pass, storage_users, version_of
+from . import _bare_optimizers, _ddp
 
 # For each kind of parameter: buffers of zeros, each with its storage's use count when idle.
 _placeholders: dict[tuple[object, ...], list[tuple[Tensor, int]]] = defaultdict(list)
@@ -19,11 +21,6 @@ _placeholders: dict[tuple[object, ...], list[tuple[Tensor, int]]] = defaultdict(
 
 def manages(parameter: Tensor) -> bool:
     return hasattr(parameter, "grad_added_to_main_grad")
-
-
-def has_a_say(parameter: Tensor) -> bool:
-    """Whether any attribute here bears on how the gradient is written."""
-    return manages(parameter) or _under_fsdp(parameter) or hasattr(parameter, "overwrite_main_grad")
 
 
 def _under_fsdp(parameter: Tensor) -> bool:
@@ -34,10 +31,6 @@ def _is_marked(parameter: Tensor) -> bool:
     return getattr(parameter, "grad_added_to_main_grad", False)
 
 
-def has_main_grad(parameter: Tensor) -> bool:
-    return getattr(parameter, "main_grad", None) is not None or _under_fsdp(parameter)
-
-
 def main_grad_of(parameter: Tensor) -> Tensor | None:
     """Megatron's FSDP makes the buffer only when asked."""
     if _under_fsdp(parameter):
@@ -45,31 +38,50 @@ def main_grad_of(parameter: Tensor) -> Tensor | None:
     return getattr(parameter, "main_grad", None)
 
 
-def overwrites(parameter: Tensor) -> bool:
-    """Whether this write is to replace `main_grad`. Only a weight's first use in a pass may."""
+def begin_write(parameter: Tensor) -> bool:
+    """Before a layer writes a `main_grad` that was set by hand. Returns whether to overwrite it."""
+    _refuse_ddp(parameter)
+    if not _is_asked_to_overwrite(parameter):
+        return False
+    return _uses_of(parameter).overwritten_in != running_pass()  # only a weight's first use may
+
+
+def end_write(parameter: Tensor) -> Tensor | None:
+    """Marks the gradient as added, and returns the zeros that Megatron's hook expects, if due."""
+    if _is_asked_to_overwrite(parameter):
+        _uses_of(parameter).overwritten_in = running_pass()
+    if not manages(parameter):
+        _bare_optimizers.watch(parameter)
+        return None
+    parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    uses = _uses_of(parameter)
+    is_first, uses.marked_in = uses.marked_in != running_pass(), running_pass()
+    return _zeros_for(parameter) if is_first else None
+
+
+def _refuse_ddp(parameter: Tensor) -> None:
+    _ddp.watch()
+    if _ddp.wrapper_of(parameter) is not None:
+        gc.collect()  # a discarded wrapper lingers in reference cycles
+    if _ddp.wrapper_of(parameter) is not None:
+        raise RuntimeError(
+            f"a parameter of shape {tuple(parameter.shape)} has a main_grad that was set by hand, "
+            "and DistributedDataParallel reduces only .grad: each rank would train on its own "
+            "gradient. Use fused_wgrad.attach_main_grads, or no main_grad."
+        )
+
+
+def _is_asked_to_overwrite(parameter: Tensor) -> bool:
     asked = getattr(parameter, "overwrite_main_grad", False)
     if _under_fsdp(parameter):
         # A sharded gradient gets an uninitialised bucket for each microbatch. An unsharded one
         # holds the earlier microbatches, whatever the attribute says.
         asked = getattr(getattr(parameter, "_gbuf", None), "is_data_distributed", asked)
         asked = asked and not _is_marked(parameter)
-    if not asked:
-        return False
-    uses, this_pass = _uses_of(parameter), running_pass()
-    is_first = this_pass == -1 or uses.overwritten_in != this_pass  # -1: called outside backward
-    uses.overwritten_in = this_pass
-    return is_first
+    return asked
 
 
-def placeholder_gradient(parameter: Tensor) -> Tensor | None:
-    """Marks the gradient as added, and returns the zeros that Megatron's hook expects, if due."""
-    parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-    uses, this_pass = _uses_of(parameter), running_pass()
-    is_first = this_pass == -1 or uses.marked_in != this_pass
-    uses.marked_in = this_pass
-    return _zeros_for(parameter) if is_first else None
-
-
+@passive
 class _Uses:
     """The backward passes that last wrote a parameter's `main_grad`; a hook on its accumulator."""
 

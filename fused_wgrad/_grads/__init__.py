@@ -1,5 +1,5 @@
 """Where a parameter keeps its gradient, and in which dtype."""
 
-from ._gradients import attach_main_grads
+from ._attached import attach_main_grads
 
 __all__ = ["attach_main_grads"]

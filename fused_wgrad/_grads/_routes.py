@@ -1,14 +1,17 @@
-"""The record, for `report`, of which way each gradient went.
+"""Tells `report` and `track_norm` which way each gradient went.
 
 Backward runs on other threads, so listeners are kept for the process and not for the thread.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
+
+Hook = TypeVar("Hook")
 
 # Told of every contribution: the parameter, and why it was not added in place, or None.
 Listener = Callable[[Tensor, str | None], None]
@@ -40,3 +43,25 @@ def accumulator_of(parameter: Tensor) -> Node:
     """The node at which autograd's route ends."""
     with torch.inference_mode(False):  # which also turns autograd on again inside an operator
         return get_gradient_edge(parameter).node
+
+
+@contextmanager
+def watching_autograd(
+    parameter: Tensor, callback: Callable[[Tensor, Tensor], None]
+) -> Iterator[None]:
+    """Shows `callback` the parameter and each gradient that autograd is about to add to it."""
+
+    @passive
+    def hook(gradients: tuple[Tensor | None]) -> None:
+        if gradients[0] is not None:
+            callback(parameter, gradients[0])
+
+    node = accumulator_of(parameter)  # the parameter holds its node only weakly
+    with node.register_prehook(hook):
+        yield
+
+
+def passive(hook: Hook) -> Hook:
+    """Marks a pre-hook of ours, or its class, as no reason to hand the gradient to autograd."""
+    hook.fused_wgrad_passive = True  # type: ignore[attr-defined]
+    return hook

@@ -4,15 +4,14 @@ Autograd orders streams only along the gradients that it is given, and we give i
 the accumulator, and whoever called backward, rely on that order.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .._build import _extension
 from .._torch_internals import current_stream
+from ._routes import accumulator_of, passive
 
 
+@passive
 class _LastWriter:
     """Makes a parameter's accumulator, and later writers, wait for the stream that last wrote."""
 
@@ -33,14 +32,15 @@ def _is_capturing(stream: torch.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def before_write(parameter: Tensor, accumulator: Any) -> None:
-    writer = accumulator.metadata.get("fused_wgrad")
-    if writer is None:
-        current, module = current_stream(parameter.get_device()), _extension.if_loaded()
-        own = None if module is None else module.accumulator_stream(parameter)
+def order_streams(parameter: Tensor, own: torch.Stream | None) -> None:
+    """Call it before a write. `own` is the accumulator's stream, if that is known."""
+    accumulator = accumulator_of(parameter)
+    metadata: dict[str, _LastWriter] = accumulator.metadata  # type: ignore[assignment]
+    if (writer := metadata.get(__name__)) is None:
+        current = current_stream(parameter.get_device())
         if own is not None and own == current:
             return
         # Until now, any writer was on the accumulator's own stream.
-        writer = accumulator.metadata["fused_wgrad"] = _LastWriter(own or current)
+        writer = metadata[__name__] = _LastWriter(own or current)
         accumulator.register_prehook(writer)
     writer()

@@ -128,6 +128,11 @@ def as_list(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
+def as_unique_list(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """In order, with a tied parameter once."""
+    return list({id(tensor): tensor for tensor in as_list(tensors)}.values())
+
+
 def check_floating(name: str, tensors: Sequence[object]) -> None:
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor):

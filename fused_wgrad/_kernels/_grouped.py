@@ -155,7 +155,12 @@ def accumulate(
     sq_norm: Tensor | None = None,
 ) -> bool:
     """For a layer's backward. Sets `sq_norm` only if the GEMM can, and returns whether it did."""
-    _checked(input, grad_output, main_grad, offs, sq_norm, "auto", 0)
+    # A copy costs less than reading the offsets on the host.
+    input, grad_output = _reference.packed(input), _reference.packed(grad_output)
+    shape = len(offs), grad_output.shape[1], input.shape[1]
+    _checks.check_gradient("main_grad", main_grad, shape, input)
+    if not (main_grad.is_contiguous() and offs.is_cuda and offs.is_contiguous()):
+        offs = _checked(input, grad_output, main_grad, offs, sq_norm, "auto", 0)
     if _run_as_one(input, grad_output, main_grad, offs, overwrite, sq_norm, "auto", 0):
         return True
     _run_each(input, grad_output, main_grad, offs, overwrite, None, "auto", 0)

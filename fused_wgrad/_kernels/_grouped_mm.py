@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._build import _extension
-from . import _grouped, _reference, _rows
+from . import _checks, _grouped, _reference, _rows
 
 
 @functools.cache
@@ -32,8 +32,8 @@ def stays_on_device(rows: Tensor, matrices: Tensor, offs: Tensor) -> bool:
 
 def group_of_each_row(offs: Tensor, rows: Tensor) -> Tensor:
     """Rows past the last offset get `len(offs)`."""
-    ends = _reference.clamped(offs, len(rows)).to(rows.device)
-    return torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)
+    ends = _reference.clamped(offs, rows.shape[0]).to(rows.device)
+    return torch.searchsorted(ends, torch.arange(rows.shape[0], device=rows.device), right=True)
 
 
 def safe_offsets(offs: Tensor, rows: Tensor) -> Tensor:
@@ -42,8 +42,14 @@ def safe_offsets(offs: Tensor, rows: Tensor) -> Tensor:
     return _reference.clamped(offs, count).int() if offs.is_cuda and count < 2**31 else offs
 
 
+def checked_safe_offsets(offs: Tensor, rows: Tensor) -> Tensor:
+    return safe_offsets(_checks.checked_offsets("offs", offs, len(rows), rows.device), rows)
+
+
 def multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
     """For plain tensors of one dtype, and `safe_offsets`. Rows past the last offset give zeros."""
+    if _extension.is_traced(rows):
+        return torch.ops.fused_wgrad.grouped_mm(rows, matrices, offs, bias)
     if not stays_on_device(rows, matrices, offs):
         return multiply_each(rows, matrices, offs, bias)
     result = internals.grouped_mm(_reference.packed(rows), matrices, offs)
@@ -69,5 +75,7 @@ def multiply_each(
 
 def products(input: Tensor, grad_output: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
     """Each group's `grad_output.T @ input`, from operations that autograd knows."""
+    if _extension.is_traced(input):
+        return torch.ops.fused_wgrad.grouped_products(input, grad_output, offs, dtype)
     ranges = _grouped.group_rows(offs, len(input))
     return torch.stack([_reference.product(input[r], grad_output[r], dtype) for r in ranges])

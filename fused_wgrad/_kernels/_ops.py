@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from . import _checks, _grouped, _norm, _wgrad
+from . import _checks, _grouped, _grouped_mm, _norm, _wgrad
 
 
 @custom_op("fused_wgrad::wgrad_accumulate", mutates_args=("main_grad", "bias_grad", "sq_norm"))
@@ -70,6 +70,30 @@ def _grouped_wgrad_accumulate(
         backend=backend,
         sm_margin=sm_margin,
     )
+
+
+@custom_op("fused_wgrad::grouped_mm", mutates_args=())
+def _multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+    return _grouped_mm.multiply(rows, matrices, _grouped_mm.checked_safe_offsets(offs, rows), bias)
+
+
+@_multiply.register_fake
+def _(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+    return rows.new_empty(rows.shape[0], matrices.shape[2])
+
+
+def _empty_products(input: Tensor, grad_output: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    return input.new_empty(offs.shape[0], grad_output.shape[1], input.shape[1], dtype=dtype)
+
+
+@custom_op("fused_wgrad::grouped_products", mutates_args=())
+def _products(input: Tensor, grad_output: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    result = _empty_products(input, grad_output, offs, dtype)
+    _grouped.accumulate(input, grad_output, result, offs, overwrite=True)
+    return result
+
+
+_products.register_fake(_empty_products)
 
 
 def _joined(factor: float, factor_tensor: Tensor | None) -> Tensor | float | None:

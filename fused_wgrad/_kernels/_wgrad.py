@@ -81,7 +81,7 @@ def accumulate(
     module = _extension.if_loaded()
     if module is not None and backend in _CORE_BACKENDS and _checks.is_sm_margin(sm_margin):
         kernel = _CORE_BACKENDS.index(backend)
-        outcome = module.wgrad_if_usual(
+        outcome = module.try_wgrad(
             input, grad_output, main_grad, bias_grad, sq_norm, bool(overwrite), kernel, sm_margin
         )
     if outcome == _UNSUPPORTED:

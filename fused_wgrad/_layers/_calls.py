@@ -4,7 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_internals as internals
-from ._destination import is_plain
+from .._build import _autograd, _extension
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for subclasses, and for the wrappers that vmap and its kin put around tensors."""
+    return (
+        type(tensor) in _extension.PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and internals.has_storage(tensor)
+    )
 
 
 def is_eager_call(input: Tensor, weight: Tensor) -> bool:
@@ -41,10 +50,18 @@ def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
         and not internals.in_export()
         and not internals.in_functorch()
         and not internals.in_forward_mode()
+        and not internals.is_compiled_autograd_on()  # it runs a backward without its node
+        and type(input) in _extension.PLAIN_TYPES
         and not input.is_nested
         and type(weight) is nn.Parameter
         and (bias is None or type(bias) is nn.Parameter)
+        and _autograd.is_available()
     )
+
+
+def not_a_view(output: Tensor) -> Tensor:
+    """A Function's views cannot be changed in place. The compiler drops the copy."""
+    return output.clone() if _extension.is_traced(output) else output.detach()
 
 
 # Called from code that Dynamo has given up on, they must not be compiled by themselves.

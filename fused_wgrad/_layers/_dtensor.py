@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._grads import _gradients, _streams, _threads
 from . import _destination
-from ._destination import Destination, Node, gradient_dtype, is_plain
+from ._calls import is_plain
+from ._destination import Destination
 
 
 def is_fusable(input: Any, weight: Any, bias: Any) -> bool:
@@ -23,21 +23,11 @@ def is_fusable(input: Any, weight: Any, bias: Any) -> bool:
 
 
 def parameter_gradients(
-    input: Any,
-    grad_output: Any,
-    weight: Any,
-    bias: Any,
-    weight_accumulator: Node,
-    bias_accumulator: Node = None,
-    sm_margin: int = 0,
-    transposed: bool = False,
+    weight: Any, bias: Any, input: Any, grad_output: Any, transposed: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """As for plain tensors. Column- and row-parallel layers need no communication here."""
     if torch.is_grad_enabled():  # double backward must see DTensor's own operations
-        nodes = weight_accumulator, bias_accumulator
-        return _destination.parameter_gradients(
-            input, grad_output, weight, bias, *nodes, sm_margin, transposed
-        )
+        return _destination.parameter_gradients(weight, bias, input, grad_output, transposed)
     each = zip(input.placements, grad_output.placements, weight.placements, strict=True)
     plans = [_plan(*placements, input.dim() - 1, transposed) for placements in each]
     of_input, of_output, of_weight, of_bias = zip(*plans, strict=True)
@@ -45,12 +35,10 @@ def parameter_gradients(
     sizes = grad_output.shape[-1], input.shape[-1]
     shape = sizes[::-1] if transposed else sizes
     with (
-        _ShardDestination(weight, weight_accumulator, grad_output, of_weight, shape) as to_weight,
-        _ShardDestination(bias, bias_accumulator, grad_output, of_bias, sizes[:1]) as to_bias,
+        _ShardDestination(weight, grad_output, of_weight, shape) as to_weight,
+        _ShardDestination(bias, grad_output, of_bias, sizes[:1]) as to_bias,
     ):
-        to_weight.add_product(
-            input, grad_output, to_bias, transposed=transposed, sm_margin=sm_margin
-        )
+        to_weight.add_product(input, grad_output, to_bias, transposed=transposed)
     return to_weight.result, to_bias.result
 
 
@@ -87,41 +75,33 @@ class _ShardDestination(Destination):
     def __init__(
         self,
         parameter: Tensor | None,
-        accumulator: Node,
         operand: Tensor,
         placements: tuple[Placement, ...],
         shape: tuple[int, ...],
     ) -> None:
-        super().__init__(parameter, accumulator, operand)
+        super().__init__(parameter, operand)
         self._placements, self._shape = placements, shape
 
-    def __enter__(self) -> Destination:
-        super().__enter__()
-        if self.wanted and self.obstacle is not None and is_plain(self._operand):
-            self._buffer = self._new_shard(torch.promote_types(self._operand.dtype, torch.float32))
-        return self
+    def _open_in_place(self) -> None:
+        grad = self._parameter.grad
+        dtype = (
+            (self._parameter.grad_dtype or self._parameter.dtype) if grad is None else grad.dtype
+        )
+        if grad is not None and (grad.requires_grad or grad.placements != self._placements):
+            self.obstacle = "its .grad is placed otherwise, or part of a graph"
+        elif dtype not in (torch.float32, self._operand.dtype):
+            self.obstacle = f"its gradient is {dtype}, and the layer's {self._operand.dtype}"
+        else:
+            self._buffer = self._new_shard(dtype) if grad is None else _local(grad)
+            self._overwrite = grad is None
 
-    def _open_in_place(self) -> str | None:
-        parameter, dtype = self._parameter, gradient_dtype(self._parameter)
-        if _gradients.main_grad_of(parameter) is not None:
-            return "it is a DTensor with a main_grad"
-        if _threads.may_race_with_autograd(parameter):
-            return "backward ran on a thread other than the main one"
-        if (grad := parameter.grad) is not None:
-            if grad.requires_grad or grad.placements != self._placements:
-                return "its .grad is placed otherwise, or part of a graph"
-            dtype = grad.dtype
-        if dtype not in (torch.float32, self._operand.dtype):
-            return f"its gradient is {dtype}, and the layer's {self._operand.dtype}"
-        if parameter.is_cuda:
-            _streams.before_write(parameter, self._accumulator)
-        self._buffer = self._new_shard(dtype) if grad is None else _local(grad)
-        self._overwrite = grad is None
-        return None
+    def _buffer_for_autograd(self) -> Tensor | None:
+        dtype = torch.promote_types(self._operand.dtype, torch.float32)
+        return self._new_shard(dtype) if is_plain(self._operand) else None
 
-    def _commit(self) -> None:
+    def _commit(self, buffer: Tensor) -> None:
         if self._parameter.grad is None:
-            self._parameter.grad = self._whole(self._buffer)
+            self._parameter.grad = self._whole(buffer)
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)

@@ -31,9 +31,8 @@ def run_experts(
     def project(rows: Tensor, name: str) -> Tensor:
         weight = getattr(experts, name)
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        options = experts.is_transposed, fuse_compiled
         rows = rows.to(compute_dtype(weight))
-        return grouped_affine(rows, weight, offs, bias, *options, offs_are_safe=True)
+        return grouped_affine(rows, weight, offs, bias, experts.is_transposed, fuse_compiled)
 
     rows = _Spread.apply(tokens.to(compute_dtype(experts.down_proj)), order, places, top_k)
     if experts.has_gate:

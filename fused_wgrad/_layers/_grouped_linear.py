@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .._build import _extension
-from .._kernels import _checks, _grouped_mm, _reference
+from .._kernels import _checks, _grouped, _grouped_mm, _reference, _rows
 from .._torch_internals import for_split_backward
-from . import _compiled_grouped_linear
+from . import _compiled
 from ._autocast import autocast_operands, compute_dtype
-from ._calls import is_plain_call
-from ._destination import Destination, is_plain
-from ._grouped_gradients import bias_gradient, needs_fp32_buffer, ordered_factors, weight_gradient
+from ._calls import is_compiled_call, is_plain, is_plain_call, not_a_view
+from ._destination import Destination, if_trained
 
 
 class GroupedLinear(nn.Module):
@@ -23,10 +22,9 @@ class GroupedLinear(nn.Module):
     """
 
     bias: nn.Parameter | None
-    _adds_bias = False  # code written for 0.1.0, which had none, may set `bias` and add it itself
 
     # Set by `convert`.
-    _fuse_compiled = False
+    _fuses_compiled = True
 
     def __init__(
         self,
@@ -48,35 +46,27 @@ class GroupedLinear(nn.Module):
         )
         biases = nn.Parameter(self.weight.new_empty(num_groups, out_features)) if bias else None
         self.register_parameter("bias", biases)
-        self._adds_bias = bool(bias)
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not hasattr(self, "bias"):  # pickled by 0.1.0
+        if not hasattr(self, "bias"):  # in a pickle from before it had one
             self.register_parameter("bias", None)
-
-    def _own_bias(self) -> Tensor | None:
-        return self.bias if self._adds_bias else None
 
     def reset_parameters(self) -> None:
         """Each group as `nn.Linear` would be."""
         bound = self.in_features**-0.5
         nn.init.uniform_(self.weight, -bound, bound)
-        if (bias := self._own_bias()) is not None:
-            nn.init.uniform_(bias, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
 
     def extra_repr(self) -> str:
         names = ("num_groups", "in_features", "out_features")
         sizes = ", ".join(f"{name}={getattr(self, name)}" for name in names)
-        return sizes if self._own_bias() is None else f"{sizes}, bias=True"
+        return sizes if self.bias is None else f"{sizes}, bias=True"
 
     def forward(self, input: Tensor, offs: Tensor) -> Tensor:
-        run = grouped_affine
-        if torch.compiler.is_dynamo_compiling() and not self._fuse_compiled:
-            run = torch.compiler.disable(run)  # it stays fused, outside the graph
-        options = (self._fuse_compiled,)
-        return run(input, self.weight, offs, self._own_bias(), False, *options)
+        return _checked_call(input, self.weight, offs, self.bias, False, self._fuses_compiled)
 
 
 def grouped_linear(
@@ -97,43 +87,17 @@ def grouped_linear(
             and those on the GPU are clamped.
         bias: `(groups, out_features)`.
     """
-    return grouped_affine(input, weight, offs, bias, transposed, False)
+    return _checked_call(input, weight, offs, bias, transposed, True)
 
 
-def grouped_affine(
+def _checked_call(
     input: Tensor,
     weight: Tensor,
     offs: Tensor | Sequence[int],
     bias: Tensor | None,
     transposed: bool,
     fuse_compiled: bool,
-    offs_are_safe: bool = False,
 ) -> Tensor:
-    """`grouped_linear`, with `convert`'s options.
-
-    `offs_are_safe` if `safe_offsets` would not change them, which saves its launches.
-    """
-    offs = _checked(input, weight, offs, bias, transposed)
-    if _extension.is_traced(input):
-        return _compiled_grouped_linear.grouped_linear(
-            input, weight, offs, bias, transposed, fuse_compiled
-        )
-    if not is_plain_call(input, weight, bias):
-        return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
-    input, operand = autocast_operands(input, weight)
-    offs = offs if offs_are_safe else _grouped_mm.safe_offsets(offs, input)
-    output = _FusedGroupedLinear.apply(input, operand, weight, offs, bias, transposed)
-    return for_split_backward(output)
-
-
-def _checked(
-    input: Tensor,
-    weight: Tensor,
-    offs: Tensor | Sequence[int],
-    bias: Tensor | None,
-    transposed: bool,
-) -> Tensor:
-    """Checks all arguments, and returns `offs` as a tensor."""
     _checks.check_tensor("weight", weight)
     if weight.dim() != 3 or len(weight) == 0:
         raise ValueError(f"weight has shape {tuple(weight.shape)}: expected one or more matrices")
@@ -156,7 +120,45 @@ def _checked(
     offs = _checks.checked_offsets("offs", offs, input.shape[0], input.device)
     if len(offs) != groups:
         raise ValueError(f"offs has {len(offs)} elements: expected one for each of {groups} groups")
-    return offs
+    if not _extension.is_traced(input):  # or else the operators do it
+        offs = _grouped_mm.safe_offsets(offs, input)
+    return grouped_affine(input, weight, offs, bias, transposed, fuse_compiled)
+
+
+def grouped_affine(
+    input: Tensor,
+    weight: Tensor,
+    offs: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    fuse_compiled: bool,
+) -> Tensor:
+    """`grouped_linear`, for arguments that are known to be right, and `safe_offsets`."""
+    if torch.compiler.is_dynamo_compiling():
+        fuses = fuse_compiled and is_compiled_call(input, weight, bias)
+        return _compiled_grouped_linear(input, weight, offs, bias, transposed, fuses)
+    if is_plain_call(input, weight, bias) or _extension.is_traced(input):
+        return for_split_backward(_fused(input, weight, offs, bias, transposed, False))
+    return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
+
+
+def _fused(
+    input: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, transposed: bool, fuses: bool
+) -> Tensor:
+    """`fuses` says whether a compiled backward may add in place."""
+    input, operand = autocast_operands(input, weight)
+    return _apply_fused(input, operand, weight, offs, bias, transposed, fuses)
+
+
+def _fused_in_graph(
+    input: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, transposed: bool, fuses: bool
+) -> Tensor:
+    if not _extension.is_traced(input):  # backend="eager"
+        offs = _grouped_mm.checked_safe_offsets(offs, input)
+    return _fused(input, weight, offs, bias, transposed, fuses)
+
+
+_compiled_grouped_linear = _compiled.forward_operator("grouped_linear", _fused_in_graph)
 
 
 class _FusedGroupedLinear(torch.autograd.Function):
@@ -169,40 +171,81 @@ class _FusedGroupedLinear(torch.autograd.Function):
         offs: Tensor,
         bias: Tensor | None,
         transposed: bool,
+        fuses: bool,
     ) -> Tensor:
         needs_input, _, needs_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(
             input if needs_weight else None, operand if needs_input else None, offs
         )
-        ctx.layer = weight, bias, transposed
+        ctx.layer = weight, if_trained(bias), transposed, fuses
         ctx.set_materialize_grads(False)
         bias = None if bias is None else bias.to(operand.dtype)
-        return _grouped_mm.multiply(
-            input, operand if transposed else operand.mT, offs, bias
-        ).detach()
+        matrices = operand if transposed else operand.mT
+        return not_a_view(_grouped_mm.multiply(input, matrices, offs, bias))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
-            return None, None, None, None, None, None
-        (input, operand, offs), (weight, bias, transposed) = ctx.saved_tensors, ctx.layer
-        grad_input = grad_weight = grad_bias = None
-        if is_plain(grad_output):
+            return (None,) * 7
+        (input, operand, offs), (weight, bias, transposed, fuses) = ctx.saved_tensors, ctx.layer
+        grad_input, is_dense = None, is_plain(grad_output)
+        if is_dense:
             grad_output = _reference.packed(grad_output)
         if operand is not None:
             multiply = _grouped_mm.multiply
-            if torch.is_grad_enabled() or not is_plain(grad_output):
+            if torch.is_grad_enabled() or not (is_dense or _extension.is_traced(grad_output)):
                 # Double backward must reach the weight.
                 multiply, operand = _grouped_mm.multiply_each, weight.to(operand.dtype)
             grad_input = multiply(grad_output, operand.mT if transposed else operand, offs)
-        edges = ctx.next_functions  # one for each argument that is a tensor
-        if input is not None:
-            in_fp32 = needs_fp32_buffer(grad_output, offs)
-            with Destination(weight, edges[2][0], grad_output, in_parts=in_fp32) as to:
-                to.add_with(*weight_gradient(ordered_factors(input, grad_output, transposed), offs))
-            grad_weight = to.result
-        if bias is not None:
-            with Destination(bias, edges[4][0], grad_output) as to:
-                to.add_with(*bias_gradient(grad_output, offs))
-            grad_bias = to.result
-        return grad_input, None, grad_weight, None, grad_bias, None
+        grad_weight = grad_bias = None
+        if input is not None or bias is not None:
+            add = _fused_gradients if fuses else _gradients
+            weight = None if input is None else weight
+            grad_weight, grad_bias = add(weight, bias, input, grad_output, offs, transposed)
+        return grad_input, None, grad_weight, None, grad_bias, None, None
+
+
+# Function.apply first looks for torch.func's wrappers, which is_plain_call has ruled out.
+_apply_fused = super(torch.autograd.Function, _FusedGroupedLinear).apply  # type: ignore[misc]
+
+
+def _gradients(
+    weight: Tensor | None,
+    bias: Tensor | None,
+    input: Tensor | None,
+    grad_output: Tensor,
+    offs: Tensor,
+    transposed: bool,
+) -> _compiled.Gradients:
+    grad_weight = grad_bias = None
+    if input is not None:
+        factors = (grad_output, input) if transposed else (input, grad_output)
+
+        def kernel(buffer: Tensor, overwrite: bool, sq_norm: Tensor | None) -> bool:
+            sums = None if sq_norm is None else sq_norm.new_empty(len(offs))
+            has_sums = _grouped.accumulate(*factors, buffer, offs, overwrite, sums)
+            if has_sums and sums is not None:
+                torch.sum(sums, 0, out=sq_norm)
+            return has_sums
+
+        # The Hopper kernel writes only fp32, and going through that saves a wait for the offsets.
+        in_fp32 = (
+            offs.is_cuda
+            and grad_output.dtype is torch.bfloat16
+            and _grouped_mm.cuda_generation(offs.device) == 9
+        )
+        with Destination(weight, grad_output, in_fp32=in_fp32) as to:
+            to.add_with(kernel, lambda dtype: _grouped_mm.products(*factors, offs, dtype))
+        grad_weight = to.result
+    if bias is not None:
+        groups = _grouped_mm.group_of_each_row(offs, grad_output)
+        with Destination(bias, grad_output) as to:
+            to.add_with(
+                lambda buffer, overwrite, _: _rows.add_rows(grad_output, groups, buffer, overwrite),
+                lambda dtype: _rows.row_sums(grad_output.to(dtype), groups, len(offs)),
+            )
+        grad_bias = to.result
+    return grad_weight, grad_bias
+
+
+_fused_gradients = _compiled.backward_operator("grouped_linear_backward")(_gradients)

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .. import _torch_internals as internals
-from .._build import _extension
+from .._build import _autograd, _extension
 from .._kernels import _reference
 from .._norms._sharding import is_dtensor
-from . import _compiled_linear
+from . import _compiled
 from ._autocast import autocast_operands
-from ._calls import is_compiled_call, is_eager_call, is_eager_pass
-from ._destination import is_plain, parameter_gradients
+from ._calls import is_compiled_call, is_eager_call, is_eager_pass, is_plain, not_a_view
+from ._destination import if_trained, parameter_gradients
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
@@ -22,13 +23,13 @@ class Linear(nn.Linear):
     """An `nn.Linear` that calls `fused_wgrad.linear`."""
 
     # Set by `convert`.
-    _fuse_compiled = False
+    _fuses_compiled = True
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.linear(input, self.weight, self.bias)
         else:  # TorchScript does not compile this branch
-            return affine(input, self.weight, self.bias, False, self._fuse_compiled)
+            return affine(input, self.weight, self.bias, False, self._fuses_compiled)
 
 
 class TransposedLinear(nn.Module):
@@ -36,45 +37,41 @@ class TransposedLinear(nn.Module):
 
     weight: Tensor
     bias: Tensor
-    _fuse_compiled = False
+    _fuses_compiled = True
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.linear(x, self.weight.t(), self.bias)
         else:
-            return affine(x, self.weight, self.bias, True, self._fuse_compiled)
+            return affine(x, self.weight, self.bias, True, self._fuses_compiled)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. Backward adds to `weight.main_grad` if there is one, and else to `weight.grad`.
+    """`F.linear`, with a backward that adds to the parameters' gradients in place.
 
-    Where writing in place could be wrong, the gradient goes through autograd as usual.
+    Where that could be wrong, the gradient goes through autograd as usual.
     """
-    return affine(input, weight, bias, False, False)
+    return affine(input, weight, bias, False, True)
 
 
 def affine(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    transposed: bool,
-    fuse_compiled: bool,
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, fuse_compiled: bool
 ) -> Tensor:
-    """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`."""
-    if (output := _in_cpp(input, weight, bias, transposed, None)) is not None:
+    """`linear`, with `convert`'s option. A `transposed` weight is `(in, out)`."""
+    if is_dynamo_compiling():
+        is_ours = fuse_compiled and is_compiled_call(input, weight, bias)
+        if is_ours and _has_fusable_parameters(weight, bias, transposed):
+            return _compiled_linear(input, weight, bias, transposed)
+    elif (module := _autograd.module) and (
+        output := module.try_linear(input, weight, bias, transposed)
+    ) is not None:
         return output
-    if not isinstance(weight, Tensor):
-        pass  # torch.fx is tracing
-    elif not weight.requires_grad:
-        pass
-    elif (can_fuse(input, weight, bias, transposed) and weight.dim() == 2) or _can_fuse_shards(
-        input, weight, bias
+    elif isinstance(weight, Tensor) and (  # not while torch.fx traces
+        can_fuse(input, weight, bias, transposed) or _can_fuse_shards(input, weight, bias)
     ):
-        return _fused_in_python(input, weight, bias, transposed, None)
-    elif is_compiled_call(input, weight, bias) and (
-        fuse_compiled or _compiled_linear.would_round(weight)
-    ):
-        return _compiled_linear.linear(input, weight, bias, transposed, fuse_compiled)
+        if _autograd.module is None and _autograd.load() is not None:
+            return affine(input, weight, bias, transposed, fuse_compiled)
+        return internals.for_split_backward(_fused(input, weight, bias, transposed))
     return F.linear(input, weight.t() if transposed else weight, bias)
 
 
@@ -82,42 +79,34 @@ def affine(
 internals.hide_from_dynamo(affine)
 
 
-def _in_cpp(
-    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, cast: Tensor | None
-) -> Tensor | None:
-    """None for any but the usual call on a GPU."""
-    if torch.compiler.is_dynamo_compiling() or (module := _extension.if_loaded()) is None:
-        return None
-    if not internals.allow_fusing():
-        return None
-    return module.linear_if_usual(input, weight, bias, cast, transposed)
-
-
-def _fused_in_python(
-    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, cast: Tensor | None
-) -> Tensor:
+def _fused(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     input, operand = autocast_operands(input, weight)
     if transposed:
         operand = operand.t()
-    saver = _SaveFirst.apply(input, operand, weight) if internals.packs_saved_tensors() else None
-    output = _apply_fused(input, operand, weight, bias, saver, transposed)
-    return internals.for_split_backward(output)
+    saves_first = internals.packs_saved_tensors() and not _extension.is_traced(weight)
+    saver = _SaveFirst.apply(input, operand, weight) if saves_first else None
+    return _apply_fused(input, operand, weight, bias, saver, transposed)
+
+
+_compiled_linear = _compiled.forward_operator("linear", _fused)
 
 
 def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> bool:
     return (
+        is_eager_call(input, weight)
+        and (bias is None or is_plain(bias))
+        and _has_fusable_parameters(weight, bias, transposed)
+    )
+
+
+def _has_fusable_parameters(weight: Tensor, bias: Tensor | None, transposed: bool) -> bool:
+    return (
         weight.requires_grad
-        and is_eager_call(input, weight)
         and weight.is_leaf
         and weight.dtype in _FUSED_DTYPES
+        and weight.dim() == 2
         and weight.numel() > 0
-        and (
-            bias is None
-            or (
-                is_plain(bias)
-                and bias.shape == (weight.shape[1:] if transposed else weight.shape[:1])
-            )
-        )
+        and (bias is None or bias.shape == (weight.shape[int(transposed)],))
     )
 
 
@@ -127,12 +116,7 @@ def _can_fuse_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool
         return False
     from . import _dtensor
 
-    return (
-        _dtensor.is_fusable(input, weight, bias)
-        and weight.is_leaf
-        and weight.dim() == 2
-        and weight.dtype in _FUSED_DTYPES
-    )
+    return _dtensor.is_fusable(input, weight, bias) and _has_fusable_parameters(weight, None, False)
 
 
 class _SaveFirst(torch.autograd.Function):
@@ -165,19 +149,16 @@ class _FusedLinear(torch.autograd.Function):
     ) -> Tensor:
         if saver is None:
             ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
-        # Checkpointing and offloading hand back saved tensors without their attributes.
-        ctx.layer = weight, bias, transposed, saver is not None
+        ctx.layer = weight, if_trained(bias), transposed, saver is not None
         ctx.set_materialize_grads(False)
-        # The result may be a view, and a Function's views cannot be changed in place.
-        return F.linear(input, operand, None if bias is None else bias.detach()).detach()
+        return not_a_view(F.linear(input, operand, None if bias is None else bias.detach()))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
             return None, None, None, None, None, None
         weight, bias, transposed, has_saver = ctx.layer
-        edges = ctx.next_functions  # one for each argument that is a tensor
-        input, operand = (edges[-1][0] if has_saver else ctx).saved_tensors
+        input, operand = (ctx.next_functions[-1][0] if has_saver else ctx).saved_tensors
         grad_input = None
         if operand is not None:
             if torch.is_grad_enabled():  # double backward must reach the weight
@@ -188,15 +169,20 @@ class _FusedLinear(torch.autograd.Function):
                 input = _reference.as_rows(input)
             else:
                 grad_input = grad_output.matmul(operand)
-        accumulators = edges[2][0], None if bias is None else edges[3][0]
-        gradients = parameter_gradients
-        if is_dtensor(weight):
-            from ._dtensor import parameter_gradients as gradients
-        grad_weight, grad_bias = gradients(
-            input, grad_output, weight, bias, *accumulators, 0, transposed
-        )
+        grad_weight, grad_bias = linear_gradients(weight, bias, input, grad_output, transposed)
         return grad_input, None, grad_weight, grad_bias, None, None
 
 
 # Function.apply first looks for torch.func's wrappers, which can_fuse has ruled out.
 _apply_fused = super(torch.autograd.Function, _FusedLinear).apply  # type: ignore[misc]
+
+
+@_compiled.backward_operator("linear_backward", in_cpp=True)
+def linear_gradients(
+    weight: Tensor | None, bias: Tensor | None, input: Tensor, grad_output: Tensor, transposed: bool
+) -> _compiled.Gradients:
+    if weight is not None and is_dtensor(weight):
+        from . import _dtensor
+
+        return _dtensor.parameter_gradients(weight, bias, input, grad_output, transposed)
+    return parameter_gradients(weight, bias, input, grad_output, transposed)

@@ -17,8 +17,8 @@ from .. import _torch_internals as internals
 from .._kernels import _checks, _cross_entropy, _reference
 from .._kernels._cross_entropy import Formula
 from ._autocast import autocast_operands, compute_dtype
-from ._calls import is_plain_call
-from ._destination import Destination, is_plain
+from ._calls import is_plain, is_plain_call
+from ._destination import Destination
 from ._linear import linear
 
 KEPT_BYTES = 4 * 2**30  # the largest logits that are kept for backward
@@ -200,8 +200,7 @@ class _FusedLoss(torch.autograd.Function):
             return None, None, None, None, None, None, None
         input, operand, offset, target, normalizers = ctx.saved_tensors
         weight, bias, formula = ctx.layer
-        edges = ctx.next_functions  # one for each argument that is a tensor
-        accumulators = edges[2][0], None if bias is None else edges[4][0]
+        trained = [p if ctx.needs_input_grad[i] else None for i, p in ((2, weight), (4, bias))]
         if torch.is_grad_enabled() or not is_plain(grad_losses) or len(input) == 0:
             # Double backward must reach the parameters.
             operand, offset = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
@@ -209,8 +208,8 @@ class _FusedLoss(torch.autograd.Function):
                 F.linear(input, operand, offset).to(input.dtype), target, grad_losses, formula
             )
             with (
-                Destination(weight, accumulators[0], gradient) as to_weight,
-                Destination(bias, accumulators[1], gradient) as to_bias,
+                Destination(trained[0], gradient) as to_weight,
+                Destination(trained[1], gradient) as to_bias,
             ):
                 to_weight.add_product(input, gradient, to_bias)
             return gradient @ operand, None, to_weight.result, None, to_bias.result, None, None
@@ -219,8 +218,8 @@ class _FusedLoss(torch.autograd.Function):
         grad_input = input.new_empty(input.shape) if ctx.needs_input_grad[0] else None
         in_parts = len(logits.chunks) > 1
         with (
-            Destination(weight, accumulators[0], input, in_parts=in_parts) as to_weight,
-            Destination(bias, accumulators[1], input, in_parts=in_parts) as to_bias,
+            Destination(trained[0], input, in_fp32=in_parts) as to_weight,
+            Destination(trained[1], input, in_fp32=in_parts) as to_bias,
         ):
             for chunk in logits.chunks:
                 values = logits[chunk] if kept else logits.compute(chunk, input, operand, offset)

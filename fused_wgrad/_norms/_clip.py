@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._grads import _gradients, _ledger
+from .._grads import _epilogue_sums, _gradients
 from .._kernels import _checks, _norm
 from . import _sharding
 
@@ -37,7 +37,7 @@ def clip_grad_norm_(
     _checks.check_inv_scale(inv_scale)
     given = _gradients.unique(parameters)
     _sharding.check_shard_group(given, shard_group)
-    found = list(map(_gradients.whole_gradient, given))
+    found = list(map(_gradients.gradient_or_zeros, given))
     gradients = [gradient for gradient in found if gradient is not None]
 
     if not gradients:
@@ -56,7 +56,7 @@ def clip_grad_norm_(
 
     if error_if_nonfinite:
         _refuse_non_finite(total, order)
-    _ledger.void_all()
+    _epilogue_sums.forget_all()
     _norm.clip_(gradients, total, max_norm)
     return total
 

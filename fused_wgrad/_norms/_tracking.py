@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._engines import _ddp, _megatron
-from .._grads import _gradients, _ledger
+from .._grads import _epilogue_sums, _gradients
 from .._kernels import _checks, _norm, _reference
 from . import _sharding
 
@@ -43,8 +43,8 @@ class TrackedNorm:
         if self._clipped:
             raise RuntimeError("clip_ was called already, so the norm is no longer the gradients'")
         self._clipped = True
-        found = map(_gradients.whole_gradient, self._parameters)
-        _ledger.void_all()
+        found = map(_gradients.gradient_or_zeros, self._parameters)
+        _epilogue_sums.forget_all()
         _norm.clip_([_sharding.local(g) for g in found if g is not None], total, max_norm)
         return total
 
@@ -56,19 +56,18 @@ def track_norm(
     inv_scale: Tensor | float | None = None,
     found_inf: Tensor | None = None,
     shard_group: "dist.ProcessGroup | None" = None,
-    reread: bool = False,
+    reread: bool = True,
 ) -> Iterator[TrackedNorm]:
     """Measures the gradients of `parameters` as they stand when the block ends.
 
-    Put the last backward pass of a step inside it. Gradients whose sum of squares the GEMM could
-    take are not read again. DTensors and tensor-parallel layers are measured whole, so all their
-    ranks must run the block.
+    Put the last backward pass of a step inside it. DTensors and tensor-parallel layers are measured
+    whole, so all their ranks must run the block.
 
     Args:
         inv_scale, found_inf: as in `l2_norm`.
         shard_group: `total` is summed over its ranks. `per_parameter` stays this rank's.
-        reread: read every gradient at the end. Needed only if code inside the block changes part
-            of a gradient and hides that from torch, by writing through `.data`, say.
+        reread: False uses each sum of squares that a GEMM took as it wrote a gradient, and saves
+            reading that again. It is your word that only backward changes gradients in the block.
     """
     given = _checks.as_list(parameters)
     _checks.check_floating("parameters", [p for p in given if getattr(p, "requires_grad", True)])
@@ -78,7 +77,7 @@ def track_norm(
     _sharding.check_shard_group(distinct, shard_group)
     device = given[0].device if given else _sharding.device_for(shard_group)
 
-    ledger = None
+    sums = None
     # An epilogue squares the values as they are, which under a loss scale might overflow.
     if device is not None and device.type in ("cuda", "cpu") and not reread and inv_scale is None:
         split = _sharding.tensor_parallel_groups()
@@ -87,11 +86,11 @@ def track_norm(
             for p in distinct
             if p.device == device and _stays_local(p, shard_group, split.get(id(p)))
         ]
-        ledger = _ledger.Ledger(trusted, device)
+        sums = _epilogue_sums.EpilogueSums(trusted, device)
     result = TrackedNorm(distinct)
-    with _ledger.opened(ledger) if ledger else nullcontext():
+    with _epilogue_sums.collecting(sums) if sums else nullcontext():
         yield result
-        stand_ins = _gradients_or_their_norms(distinct, ledger)
+        stand_ins = [_gradient_or_its_norm(parameter, sums) for parameter in distinct]
 
     if not distinct:
         each = torch.zeros(0, dtype=torch.float32, device=device)
@@ -126,22 +125,9 @@ def _stays_local(parameter: Tensor, *groups: "dist.ProcessGroup | None") -> bool
     return dist.get_world_size() == math.prod(g.size() for g in groups if g is not None)
 
 
-def _gradients_or_their_norms(
-    parameters: list[Tensor], ledger: _ledger.Ledger | None
-) -> list[Tensor]:
-    """For each parameter, a tensor whose norm is its gradient's: one element, if that is known."""
-    found = list(map(_gradients.whole_gradient, parameters))
-    summed = [
-        parameter
-        for parameter, gradient in zip(parameters, found, strict=True)
-        if ledger and gradient is not None and ledger.index_of_sum(parameter, gradient) is not None
-    ]
-    known = (
-        dict(zip(map(id, summed), ledger.norms(summed), strict=True)) if ledger and summed else {}
-    )
-    return [
-        torch.empty(0, dtype=torch.float32, device=parameter.device)
-        if gradient is None
-        else known.get(id(parameter), gradient)
-        for parameter, gradient in zip(parameters, found, strict=True)
-    ]
+def _gradient_or_its_norm(parameter: Tensor, sums: _epilogue_sums.EpilogueSums | None) -> Tensor:
+    """A tensor whose norm is the gradient's: one element, if that is known."""
+    if (gradient := _gradients.gradient_or_zeros(parameter)) is None:
+        return torch.empty(0, dtype=torch.float32, device=parameter.device)
+    norm = None if sums is None else sums.norm_of(parameter, gradient)
+    return gradient if norm is None else norm

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels._reference import as_rows
-from .._layers._destination import parameter_gradients
+from .._layers._destination import if_trained, parameter_gradients
 from . import _algorithms, _ordinary, _replicas, _single_gemm
 from ._algorithms import matmul
 from ._plan import SINGLE_GEMM, Plan
@@ -19,26 +19,20 @@ def _save(
 ) -> None:
     ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
     # Checkpointing and offloading hand back saved tensors without their attributes.
-    ctx.weight, ctx.bias, ctx.plan = weight, bias, plan
+    ctx.weight, ctx.bias, ctx.plan = weight, if_trained(bias), plan
 
 
 def _accumulate(
     ctx: Any, input: Tensor, grad_output: Tensor, bias: Tensor | None, sm_margin: int = 0
 ) -> Gradients:
-    accumulators = [node for node, _ in ctx.next_functions[2:4]]
-    for_bias = None if bias is None else accumulators[1]
+    weight = ctx.weight if ctx.needs_input_grad[2] else None
     with _replicas.tuned(ctx.weight):
-        return parameter_gradients(
-            input, grad_output, ctx.weight, bias, accumulators[0], for_bias, sm_margin=sm_margin
-        )
+        return parameter_gradients(weight, bias, input, grad_output, sm_margin=sm_margin)
 
 
 def _accumulate_replica(ctx: Any, input: Tensor, grad_output: Tensor) -> Tensor | None:
     """A row layer's bias. The GEMM would sum it in the order of the kernel that this rank chose."""
-    if ctx.bias is None:
-        return None
-    accumulator, _ = ctx.next_functions[3]
-    return parameter_gradients(input, grad_output, ctx.weight, ctx.bias, None, accumulator)[1]
+    return parameter_gradients(None, ctx.bias, input, grad_output)[1]
 
 
 def _shaped(rows: Tensor, input: Tensor, times: int = 1, over: int = 1) -> Tensor:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._layers._autocast import autocast_operands
-from .._layers._destination import is_plain
+from .._layers._calls import is_plain
 from .._layers._linear import can_fuse, linear
 from .._norms import _sharding
 from .._torch_internals import never_compiled

@@ -13,7 +13,7 @@ transformers = pytest.importorskip("transformers")
 
 def test_compiled_experts_take_any_number_of_tokens_under_checkpointing(device):
     stock = small_model("mixtral", device, num_hidden_layers=1, output_router_logits=False)
-    fused = fw.convert(copy.deepcopy(stock), fuse_loss=True, fuse_compiled=True)
+    fused = fw.convert(copy.deepcopy(stock), fuse_loss=True)
     fused.gradient_checkpointing_enable()
     torch.compiler.reset()
     # Inductor takes a minute to build for the CPU.

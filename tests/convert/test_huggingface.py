@@ -66,7 +66,7 @@ def test_a_compiled_llama_has_stocks_gradients(device, fuse_compiled):
 
 @pytest.mark.parametrize("mode", ["eager", "hooked", "compiled"])
 def test_conv1d_accumulates_in_fp32(device, mode):
-    layer = fw.convert(transformers.Conv1D(32, 64).to(device), fuse_compiled=True)
+    layer = fw.convert(transformers.Conv1D(32, 64).to(device))
     layer = pickle.loads(pickle.dumps(layer))
     assert isinstance(layer, transformers.Conv1D)
     fw.attach_main_grads(layer.parameters())
@@ -104,7 +104,8 @@ def test_the_trainer_reaches_stocks_weights(device, master_weights, tmp_path):
     for model in (stock, fused):
         optimizer, max_grad_norm = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9), 0.5
         if master_weights and model is fused:
-            optimizer, max_grad_norm = fw.MixedPrecisionOptimizer(optimizer, max_norm=0.5), 0
+            fw.attach_main_grads(model.parameters())
+            optimizer = fw.MasterWeights(optimizer)
         arguments = transformers.TrainingArguments(
             tmp_path,
             per_device_train_batch_size=2,

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
 
-from helpers import BF16, FP32, randn
+from helpers import FP32, randn
 
 
 def reason_for(name, report):
@@ -24,13 +24,13 @@ def network(device="cpu", **options):
     return fw.convert(model, **options)
 
 
-@pytest.mark.parametrize("setting", ["grad", "main_grad", "checkpointed", "fuse_compiled"])
+@pytest.mark.parametrize("setting", ["grad", "main_grad", "checkpointed", "compiled"])
 def test_the_share_is_of_elements_and_the_gradients_are_unchanged(device, setting):
-    model = network(device, fuse_compiled=True)
+    model = network(device)
     twin, input = copy.deepcopy(model), randn(4, 8, device=device)
     run = {
         "checkpointed": lambda x: checkpoint(model, x, use_reentrant=False),
-        "fuse_compiled": torch.compile(model, backend="aot_eager", fullgraph=True),
+        "compiled": torch.compile(model, backend="aot_eager", fullgraph=True),
     }.get(setting, model)
     if setting == "main_grad":
         fw.attach_main_grads(model.parameters())
@@ -51,12 +51,14 @@ def hooked(model, input):
 
 
 def compiled(model, input):
-    torch.compile(model, backend="aot_eager")(input).sum().backward()
+    torch.compile(fw.convert(model, fuse_compiled=False), backend="aot_eager")(
+        input
+    ).sum().backward()
 
 
 REASONS = {
     "tensor hook": hooked,
-    "torch.compile": compiled,
+    "fuse_compiled=False": compiled,
     "another operation": lambda m, x: (m(x).sum() + m[0].weight.sum()).backward(),
     "without calling": lambda m, x: (x @ m[0].weight).sum().backward(),
     "autograd.grad": lambda m, x: torch.autograd.grad(m(x).sum(), m[0].weight),
@@ -71,13 +73,6 @@ def test_each_other_parameter_has_its_reason(device, reason):
     with fw.report(model) as report:
         REASONS[reason](model, randn(4, 8, device=device))
     assert reason in reason_for("0.weight", report)
-
-
-def test_default_compile_does_not_count_as_fused_with_fp32_gradients():
-    model = network(grad_dtype=FP32).bfloat16()
-    with fw.report(model) as report:
-        compiled(model, randn(4, 8, dtype=BF16))
-    assert report.fused_share == 0 and "torch.compile" in reason_for("0.weight", report)
 
 
 def test_frozen_and_parametrized_layers():
@@ -103,7 +98,7 @@ class Custom(nn.Linear):
 
 def test_unconvert_leaves_nothing_of_ours():
     stock = nn.Sequential(nn.Linear(2, 2), Custom(2, 2), nn.LayerNorm(2)).bfloat16()
-    model = fw.convert(copy.deepcopy(stock), grad_dtype=FP32, reuse_casts=True)
+    model = fw.convert(copy.deepcopy(stock), grad_dtype=FP32)
     assert fw.unconvert(model) is model
     assert list(map(type, model)) == list(map(type, stock))
     assert b"fused_wgrad" not in pickle.dumps(model)

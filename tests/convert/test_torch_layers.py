@@ -67,7 +67,7 @@ def test_torchs_transformer(device):
 @pytest.mark.parametrize("mode", ["default device", "autocast", "twice"])
 def test_attention_to_other_keys_and_values(device, options, mode):
     stock = nn.MultiheadAttention(16, 2, device=device, **options)
-    fused = fw.convert(copy.deepcopy(stock), reuse_casts=True)
+    fused = fw.convert(copy.deepcopy(stock))
     query = randn(5, 2, 16, device=device).requires_grad_()
     key, value = randn(2, 6, 2, stock.kdim, device=device)
     place = torch.device(device) if mode == "default device" else contextlib.nullcontext()
@@ -94,13 +94,14 @@ class Tagger(nn.Module):
         return self.head(self.attention(rows, rows, rows, need_weights=False)[0])
 
 
-def test_hooks_that_move_grad_to_a_main_grad_set_by_hand_still_find_it():
+def test_a_main_grad_set_by_hand_gets_every_layers_gradient_once():
     def move(parameter):
-        parameter.main_grad += parameter.grad
+        if parameter.grad is not None:
+            parameter.main_grad += parameter.grad
         parameter.grad = None
 
     stock, ids = Tagger(), torch.randint(9, (5, 2))
-    fused = fw.convert(copy.deepcopy(stock), fuse_compiled=True)
+    fused = fw.convert(copy.deepcopy(stock))
     for parameter in fused.parameters():
         parameter.main_grad = torch.zeros_like(parameter)
         parameter.register_post_accumulate_grad_hook(move)
@@ -115,7 +116,7 @@ def test_hooks_that_move_grad_to_a_main_grad_set_by_hand_still_find_it():
 @pytest.mark.parametrize("how", ["fx", "script", "export", "strict export"])
 def test_converted_layers_are_exported_as_stock(how):
     stock, ids = Tagger(), torch.randint(9, (5, 2))
-    fused = fw.convert(copy.deepcopy(stock), fuse_compiled=True)
+    fused = fw.convert(copy.deepcopy(stock))
     if "export" in how:
         exported = torch.export.export(fused, (ids,), strict="strict" in how).module()
         assert "fused_wgrad" not in exported.code

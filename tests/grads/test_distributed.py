@@ -22,7 +22,7 @@ def ddp_reduces_grad(rank, device):
     inputs = randn(2, 512, width, device=device)
     for model in (stock, fused):
         wrapped = DistributedDataParallel(model)
-        with fw.track_norm(model.parameters()) as norm:
+        with fw.track_norm(model.parameters(), reread=False) as norm:
             with torch.autocast(device, BF16):
                 loss = wrapped(inputs[rank]).square().mean()
             loss.backward()
@@ -34,20 +34,11 @@ def ddp_reduces_grad(rank, device):
         assert torch.equal(first_ranks, ours.grad)
 
 
-def ddp_refuses_main_grad(rank, device):
-    for layer_class in (fw.Linear, nn.Linear):
-        for attach_first in (False, True):
-            layer = layer_class(4, 4, device=device)
-            if attach_first:
-                fw.attach_main_grads(layer.parameters())
-            wrapped = DistributedDataParallel(layer)
-            if not attach_first:
-                fw.attach_main_grads(layer.parameters())
-            with pytest.raises(RuntimeError, match="main_grad under DistributedDataParallel"):
-                wrapped(randn(2, 4, device=device)).sum().backward()
-    wrapped = copy.deepcopy(wrapped)
-    fw.attach_main_grads(wrapped.parameters())
-    with pytest.raises(RuntimeError, match="main_grad under DistributedDataParallel"):
+def ddp_refuses_a_main_grad_set_by_hand(rank, device):
+    layer = fw.Linear(4, 4, device=device)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    wrapped = DistributedDataParallel(layer)
+    with pytest.raises(RuntimeError, match="DistributedDataParallel reduces only"):
         wrapped(randn(2, 4, device=device)).sum().backward()
     del wrapped
     layer(torch.ones(2, 4, device=device)).sum().backward()
@@ -120,7 +111,7 @@ def dtensor_gradients_count_once(rank, device):
     "body",
     [
         ddp_reduces_grad,
-        ddp_refuses_main_grad,
+        ddp_refuses_a_main_grad_set_by_hand,
         segments_are_summed_over_shards,
         clipping_is_over_all_shards,
     ],

@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
+from fused_wgrad._build import _autograd
 
 from helpers import product, randn
 
@@ -79,6 +80,26 @@ USES = {
     "recomputed": recomputed,
     "gathered_between_uses": gathered_between_uses,
 }
+
+
+@pytest.mark.parametrize("how", ["compiled", "without the extension"])
+@pytest.mark.parametrize("use", ["once", "twice", "tied"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_every_way_of_running_keeps_the_protocol(device, monkeypatch, wrapper, use, how):
+    stock = nn.Linear(8, 8, device=device)
+    fused, run = fw.convert(copy.deepcopy(stock)), USES[use]
+    wrapped = [WRAPPERS[wrapper](parameter) for parameter in fused.parameters()]
+    if how == "compiled":
+        torch.compiler.reset()
+        run = torch.compile(run, backend="aot_eager", fullgraph=True)
+    else:
+        monkeypatch.setattr(_autograd, "module", None)
+        monkeypatch.setattr(_autograd, "load", lambda: None)
+    for x in randn(2, 5, 8, device=device):
+        USES[use](stock, x).square().sum().backward()
+        run(fused, x).square().sum().backward()
+    for ours, theirs in zip(wrapped, stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.total, theirs.grad, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("zero_out_wgrad", [False, True])

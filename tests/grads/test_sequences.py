@@ -91,6 +91,8 @@ class Training(stateful.RuleBasedStateMachine):
         for loss in self.losses(checkpointed):
             for left in reversed(range(times)):
                 loss.backward(retain_graph=left > 0)
+        if self.mode == "main_grad" and any(p.requires_grad for p in self.ours.parameters()):
+            assert all(p.grad is not None or not p.main_grad.any() for p in self.ours.parameters())
 
     @stateful.rule(name=NAMES, returned=st.booleans())
     def backward_for_one_parameter(self, name, returned):
@@ -115,7 +117,9 @@ class Training(stateful.RuleBasedStateMachine):
 
     @stateful.rule(then=st.sampled_from(["nothing", "zero", "halve", "backward", "one element"]))
     def backward_with_its_norm(self, then):
-        with fw.track_norm(self.ours.parameters()) as norm:
+        with fw.track_norm(
+            self.ours.parameters(), reread=then not in ("nothing", "backward")
+        ) as norm:
             self.backward(False, 1)
             if then == "zero":
                 self.zero("in place")
@@ -149,11 +153,11 @@ class Training(stateful.RuleBasedStateMachine):
         if wrapped:
             nn.utils.clip_grad_norm_(self.stock.parameters(), 100)
 
-    @stateful.rule(how=st.sampled_from(["to none", "in place", "lazily"]))
+    @stateful.rule(how=st.sampled_from(["to none", "in place", "by our optimizer"]))
     def zero(self, how):
         self.stock.zero_grad(how != "in place")
-        if how == "lazily" and self.mode == "main_grad":
-            _gradients.clear(self.ours.parameters(), True, lazy=True)
+        if how == "by our optimizer":
+            fw.AdamW(self.ours.parameters()).zero_grad()
         else:
             self.ours.zero_grad(how != "in place")
 
@@ -179,13 +183,13 @@ class Training(stateful.RuleBasedStateMachine):
         if how == "cast":
             self.ours.to(self.ours.scale.dtype)
             return
-        self.zero("lazily")  # neither keeps a .grad
+        self.zero("to none")  # neither keeps a .grad
         if how == "copy":
             self.ours = copy.deepcopy(self.ours)
         else:
             torch.save(self.ours, file := io.BytesIO())
             self.ours = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        if self.mode == "main_grad" and how == "copy":
+        if self.mode == "main_grad":
             trained = [parameter.requires_grad for parameter in self.ours.parameters()]
             fw.attach_main_grads(self.ours.requires_grad_().parameters())
             for parameter, is_trained in zip(self.ours.parameters(), trained, strict=True):
@@ -194,17 +198,11 @@ class Training(stateful.RuleBasedStateMachine):
     @stateful.invariant()
     def gradients_are_stocks(self):
         for ours, theirs in self.pairs():
-            # Settling a main_grad here would hide a later rule's failure to.
-            parts = [ours.grad]
-            if self.mode != "main_grad":
-                assert (ours.grad is None) == (theirs.grad is None)
-                assert ours.grad is None or ours.grad.dtype is FP32
-            elif not _gradients.is_stale(ours.main_grad):
-                parts.append(ours.main_grad)
-            zero = torch.zeros_like(theirs)
-            total = sum((part.double() for part in parts if part is not None), zero)
-            expected = zero if theirs.grad is None else theirs.grad
-            torch.testing.assert_close(total, expected, rtol=1e-5, atol=1e-3)
+            torch.testing.assert_close(
+                ours.grad, theirs.grad, rtol=1e-5, atol=1e-3, check_dtype=False
+            )
+            assert ours.grad is None or ours.grad.dtype is FP32
+            assert ours.grad is None or ours.grad is getattr(ours, "main_grad", ours.grad)
 
 
 @pytest.mark.parametrize("mode", ["autocast", "grad_dtype", "main_grad"])

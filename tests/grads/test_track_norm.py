@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fused_wgrad as fw
-from fused_wgrad._grads import _gradients, _ledger
+from fused_wgrad._grads import _epilogue_sums, _gradients
 from fused_wgrad._kernels import _norm
 
 from helpers import BF16, FP64, assert_norm, exact_norm, forced_tiling, no_host_sync
@@ -66,7 +66,7 @@ def check(norm, model):
 def test_tied_and_reused_weights(training):
     model, backward = training
     backward()
-    with fw.track_norm(model.parameters()) as norm:
+    with fw.track_norm(model.parameters(), reread=False) as norm:
         backward()
     check(norm, model)
 
@@ -83,7 +83,7 @@ def test_equals_an_fp64_models_norm(device):
 
 def test_later_contributions_in_the_block(training):
     model, backward = training
-    with fw.track_norm(model.parameters()) as norm:
+    with fw.track_norm(model.parameters(), reread=False) as norm:
         backward()
         model.plain.weight.sum().backward()
         model.reused(model.embedding.weight[:3].detach()).sum().backward()
@@ -92,19 +92,19 @@ def test_later_contributions_in_the_block(training):
 
 def test_nested_blocks(training):
     model, backward = training
-    with fw.track_norm(model.parameters()) as outer:
+    with fw.track_norm(model.parameters(), reread=False) as outer:
         backward()
-        with fw.track_norm(model.parameters()) as inner:
+        with fw.track_norm(model.parameters(), reread=False) as inner:
             backward()
     check(inner, model)
     check(outer, model)
 
 
-def test_reread_sees_the_users_own_writes(training):
+def test_a_row_edited_through_data_is_seen(training):
     model, backward = training
-    with fw.track_norm(model.parameters(), reread=True) as norm:
+    with fw.track_norm(model.parameters()) as norm:
         backward()
-        _gradients.whole_gradient(model.plain.weight).data.mul_(3)
+        _gradients.whole_gradient(model.plain.weight).data[1].mul_(100)
     check(norm, model)
 
 
@@ -148,22 +148,20 @@ def test_a_sparse_gradient_that_is_zeroed_unseen(device):
 
 
 @pytest.mark.parametrize("device", ["cpu"])
-def test_the_cpu_keeps_the_same_books(training, monkeypatch):
+def test_the_cpu_takes_sums_as_the_gpu_does(training, monkeypatch):
     model, backward = training
-    used, norms = [], _ledger.Ledger.norms
-    monkeypatch.setattr(_ledger.Ledger, "norms", lambda *a: used.extend(a[1]) or norms(*a))
-    with fw.track_norm(model.parameters()) as norm:
+    used, norm_of = [], _epilogue_sums.EpilogueSums.norm_of
+
+    def spy(sums, parameter, gradient):
+        if (found := norm_of(sums, parameter, gradient)) is not None:
+            used.append(parameter)
+        return found
+
+    monkeypatch.setattr(_epilogue_sums.EpilogueSums, "norm_of", spy)
+    with fw.track_norm(model.parameters(), reread=False) as norm:
         backward()
     assert list(map(id, used)) == [id(model.plain.weight), id(model.reused.weight)]
     check(norm, model)
-
-
-@pytest.mark.sanitize
-def test_only_the_tensors_in_doubt_are_read_again(device):
-    tensors = [torch.randn(size, device=device)[1:] for size in [100_003, 2, *range(3, 140)]]
-    wanted = torch.arange(len(tensors), device=device) % 3 != 2
-    expected = torch.stack([t.double().square().sum() for t in tensors]) * wanted
-    assert_norm(_ledger._reread(tensors, wanted), expected)
 
 
 def test_clip_uses_the_norm_once(training):
@@ -217,7 +215,7 @@ def test_sums_from_the_epilogue_spare_the_second_read(training, monkeypatch):
         return list_norms(tensors, *arguments)
 
     monkeypatch.setattr(_norm, "list_norms", spy)
-    with no_host_sync(), fw.track_norm(model.parameters()) as norm:
+    with no_host_sync(), fw.track_norm(model.parameters(), reread=False) as norm:
         backward()
     read = dict(zip(dict(model.named_parameters()), sizes, strict=True))
     assert read["plain.weight"] == read["reused.weight"] == 1

@@ -1,7 +1,6 @@
 """A converted model among autograd's other features, and through a model's life."""
 
 import copy
-import gc
 import io
 import threading
 import weakref
@@ -17,7 +16,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fused_wgrad as fw
 from fused_wgrad._build import _extension
-from fused_wgrad._layers import _casts
 
 from helpers import (
     BF16,
@@ -30,11 +28,6 @@ from helpers import (
     randn,
     relative_error,
 )
-
-
-@pytest.fixture(autouse=True)
-def no_step_captured_yet(monkeypatch):
-    monkeypatch.setattr(_casts, "_step_was_captured", False)
 
 
 def twins(device, **options):
@@ -100,7 +93,7 @@ def assert_like_stock(stock, fused, use, attached, device):
     for model in (stock, fused):
         leaf = input.clone().requires_grad_()
         use(model, leaf)
-        with fw.track_norm(model.parameters()) as norm:
+        with fw.track_norm(model.parameters(), reread=False) as norm:
             use(model, leaf)
         results.append((gradients(model), leaf.grad))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
@@ -198,90 +191,13 @@ def test_grad_scaler_skips_and_steps_as_with_stock(device):
     assert results[1][1] == 2**15
 
 
-def autocast_backward(model, input):
-    with torch.autocast(input.device.type, BF16):
-        output = model(input)
-    output.float().square().sum().backward()
-    return output.detach()
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_cast_is_reused_across_micro_batches(device, frozen):
-    plain, model = map(fw.convert, twins(device))
-    fw.convert(model, reuse_casts=True)
-    input, casts = randn(5, 8, device=device), []
-    for layers in (plain, model):
-        layers[2].requires_grad_(not frozen)
-    for _ in range(3):
-        assert torch.equal(autocast_backward(model, input), autocast_backward(plain, input))
-        casts.append(_casts._kept[id(model[2].weight)][1])
-    assert casts[0] is casts[1] is casts[2]
-    torch.testing.assert_close(gradients(model), gradients(plain))
-
-    cast = weakref.ref(casts[0])
-    del casts, model, layers
-    gc.collect()
-    assert cast() is None
-
-
-def offload_and_restore(weight):
-    values, size = weight.detach() * 2, weight.untyped_storage().size()
-    weight.untyped_storage().resize_(0)
-    gc.collect()
-    weight.untyped_storage().resize_(size)
-    weight.data.copy_(values)
-
-
-WRITES = {
-    "storage resized": offload_and_restore,
-    "fused optimizer": lambda w: torch.optim.AdamW([w], lr=1, fused=True).step(),
-    "master weights": lambda w: fw.MixedPrecisionOptimizer(
-        torch.optim.AdamW([w], lr=1, fused=True)
-    ).step(),
-    "in place": lambda w: w.detach().mul_(2),
-    "data in place": lambda w: w.data.mul_(2),
-    "a row of data": lambda w: w.data[3].zero_(),
-    "foreach": lambda w: torch._foreach_add_([w.detach()], 1),
-    "data assigned": lambda w: setattr(w, "data", w.data * 2),
-    "data transposed": lambda w: setattr(w, "data", w.data.t()),
-}
-
-
-@pytest.mark.parametrize("write", WRITES)
-def test_a_stale_cast_is_never_served(device, write):
-    stock, model = twins(device, reuse_casts=True)
-    input = randn(5, 8, device=device)
-    before = autocast_backward(model, input)
-    WRITES[write](model[2].weight)
-    stock.load_state_dict(model.state_dict())
-    after = autocast_backward(model, input)
-    torch.testing.assert_close(after, autocast_backward(stock, input))
-    assert relative_error(after, before) > 0.05
-
-
-def test_a_cast_made_in_a_closure_does_not_outlive_the_step(device):
-    stock, model = twins(device, reuse_casts=True)
-    input = randn(5, 8, device=device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1, fused=True)
-    optimizer.step(lambda: autocast_backward(model, input))
-    stock.load_state_dict(model.state_dict())
-    torch.testing.assert_close(autocast_backward(model, input), autocast_backward(stock, input))
-
-
-def test_weights_that_share_a_storage_each_notice_a_write(device):
-    stock, model = twins(device, reuse_casts=True)
-    flat, input = randn(2, 8, 8, device=device), randn(5, 8, device=device)
-    model[0].weight.data, model[2].weight.data = flat
-    autocast_backward(model, input)
-    flat.mul_(2)
-    stock.load_state_dict(model.state_dict())
-    torch.testing.assert_close(autocast_backward(model, input), autocast_backward(stock, input))
-
-
 @pytest.mark.gpu
-def test_a_captured_step_with_fp32_weights_trains_like_eager():
-    eager, model = twins("cuda", reuse_casts=True)
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_captured_step_with_fp32_weights_trains_like_eager(attached):
+    eager, model = twins("cuda")
     fw.convert(eager)
+    if attached:
+        fw.attach_main_grads(model.parameters())
     input = randn(5, 8, device="cuda")
 
     def step(model):
@@ -302,10 +218,7 @@ def test_a_captured_step_with_fp32_weights_trains_like_eager():
         step(model)
     for _ in range(2):
         graph.replay()
-        with torch.autocast("cuda", BF16):
-            output = model(input).detach()  # a cast kept here would be stale after the next replay
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
-    torch.testing.assert_close(output, autocast_backward(eager, input))
 
 
 def saved_and_loaded(model):
@@ -406,7 +319,8 @@ def test_threads_that_also_use_the_weight_in_an_ordinary_op():
 def test_threads_that_race_for_the_first_write(device, attached):
     """Each would find no gradient yet, and overwrite the others'."""
     layer, input = fw.Linear(64, 64, device=device), torch.ones(64, 64, device=device)
-    owner = fw.MixedPrecisionOptimizer(torch.optim.SGD(layer.parameters())) if attached else layer
+    if attached:
+        fw.attach_main_grads(layer.parameters())
     together = threading.Barrier(4)
 
     def run(_):
@@ -417,7 +331,7 @@ def test_threads_that_race_for_the_first_write(device, attached):
 
     with ThreadPoolExecutor(4) as pool:
         for _ in range(50):
-            owner.zero_grad(**{"lazy": True} if attached else {})
+            layer.zero_grad()
             list(pool.map(run, range(4)))
             assert all(gradient.eq(4 * 64).all() for gradient in gradients(layer))
 
@@ -451,7 +365,7 @@ def test_a_hooked_gradient_is_not_rounded_on_its_way_to_fp32(device, attached):
     assert_matches(gradients(layer)[0], product(input, grad_output))
     assert_matches(gradients(layer)[1], grad_output.double().sum(0))
     (asked,) = torch.autograd.grad(layer(input), layer.weight, grad_output)
-    assert asked.dtype is (BF16 if attached else FP32)
+    assert asked.dtype is FP32
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -467,24 +381,3 @@ def test_a_converted_model_can_be_exported(how):
     else:
         exported = (torch.fx.symbolic_trace if how == "fx" else torch.jit.script)(model)
     torch.testing.assert_close(exported(input), model(input))
-
-
-def test_kept_casts_leave_weights_as_ordinary_tensors(device):
-    _, model = twins(device, reuse_casts=True)
-    autocast_backward(model, randn(5, 8, device=device))
-    torch.utils.swap_tensors(model[0].weight, copy.deepcopy(model[0].weight))
-    torch.optim.SGD([model[2].bias]).step()
-    assert model[2].weight.data.resize_(64, 8).fill_(1).eq(1).all()
-
-
-@pytest.mark.parametrize("converted", [False, True])
-@pytest.mark.parametrize("passes", [0, 1])
-def test_a_model_saved_after_lazy_zeroing_has_no_gradient(device, converted, passes):
-    layer, input = nn.Linear(8, 8, device=device), torch.ones(4, 8, device=device)
-    optimizer = fw.MixedPrecisionOptimizer(torch.optim.SGD(layer.parameters()))
-    (fw.convert(layer) if converted else layer)(input).sum().backward()
-    optimizer.zero_grad(lazy=True)
-    layer = saved_and_loaded(layer)
-    for _ in range(passes):
-        layer(input).sum().backward()
-    assert_norm(fw.clip_grad_norm_(layer.parameters(), torch.inf), passes * 4 * 72**0.5)

@@ -62,20 +62,18 @@ def test_a_compiled_model_has_stocks_gradients(device, attached):
         torch.testing.assert_close(ours.main_grad if attached else ours.grad, theirs.grad)
 
 
-def test_compiled_code_clears_and_guards_main_grad(device):
+def test_compiled_code_clears_and_clips_main_grad(device):
     layer = fw.Linear(8, 8, device=device)
-    optimizer = fw.MixedPrecisionOptimizer(torch.optim.SGD(layer.parameters()))
+    fw.attach_main_grads(layer.parameters())
+    optimizer = fw.AdamW(layer.parameters())
 
     def after_backward(function):
         layer(randn(4, 8, device=device)).sum().backward()
         return torch.compile(lambda: function(), backend="eager")()
 
-    for owner in (optimizer, layer):
-        after_backward(owner.zero_grad)
-        assert not layer.weight.main_grad.any()
-    optimizer.zero_grad(lazy=True)
-    layer(randn(4, 8, device=device)).sum().backward()
-    optimizer.zero_grad(lazy=True)
+    after_backward(optimizer.zero_grad)
+    assert not layer.weight.main_grad.any()
+    after_backward(layer.zero_grad)
     assert torch.compile(fw.clip_grad_norm_, backend="eager")([layer.weight], 1.0) == 0
-    with pytest.raises(RuntimeError, match="would not be trained"):
-        after_backward(torch.optim.SGD(layer.parameters()).step)
+    after_backward(lambda: nn.utils.clip_grad_norm_(layer.weight, 0.5))
+    assert layer.weight.main_grad.norm().item() == pytest.approx(0.5)

@@ -8,7 +8,7 @@ from torch import nn
 
 import fused_wgrad as fw
 
-from helpers import BF16, FP32, randn, relative_error
+from helpers import FP32, randn, relative_error
 
 
 @pytest.fixture(autouse=True)
@@ -39,16 +39,18 @@ def compile_and_run_both_passes(model, input, backend):
 
 
 @pytest.mark.parametrize("kind", ["linear", "embedding", "experts"])
-def test_fuse_compiled_raises_where_it_would_lose_the_gradient(device, kind):
+def test_it_raises_for_a_forward_that_was_compiled_without_it(device, kind):
     layer, input = layer_and_input(kind, FP32, device)
-    with pytest.raises(RuntimeError, match="needs a plain backward"):
-        compile_and_run_both_passes(fw.convert(layer, fuse_compiled=True), input, "aot_eager")
+    loss = torch.compile(fw.convert(layer), backend="aot_eager")(input).square().sum()
+    late = torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager"))
+    with pytest.raises(RuntimeError, match="before the forward is compiled"), late:
+        loss.backward()
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("kind", ["linear", "embedding"])
+@pytest.mark.parametrize("kind", ["linear", "embedding", "experts"])
 def test_main_grad_gets_the_gradients_of_a_compiled_forward(device, kind, backend):
-    stock, input = layer_and_input(kind, BF16, device)
+    stock, input = layer_and_input(kind, FP32, device)
     model = fw.convert(copy.deepcopy(stock))
     fw.attach_main_grads(model.parameters())
     stock(input).square().sum().backward()

@@ -24,10 +24,8 @@ class EveryLayer(nn.Module):
 
     def forward(self, ids):
         rows = self.linear(self.embedding(ids))
-        # By default the module breaks the graph, and the function does not.
         rows = fw.grouped_linear(rows, self.experts.weight, self.offs, self.experts.bias)
-        if self.experts._fuse_compiled:
-            rows = self.experts(rows, self.offs)
+        rows = self.experts(rows, self.offs)
         return fw.linear_cross_entropy(rows, self.head, ids)
 
 
@@ -36,7 +34,7 @@ def nothing_compiled():
     torch.compiler.reset()
 
 
-def twins(device, fuse_compiled):
+def twins(device, fuse_compiled=True):
     model = EveryLayer().to(device, BF16)
     fw.convert(model, grad_dtype=FP32, fuse_compiled=fuse_compiled)
     return model, copy.deepcopy(model)
@@ -50,10 +48,9 @@ def assert_same_gradients(model, eager):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fuse_compiled", [False, True])
-def test_the_compilers_cuda_graphs_lose_no_micro_batch(fuse_compiled):
+def test_the_compilers_cuda_graphs_lose_no_micro_batch():
     layer = nn.Linear(16, 16, device="cuda", dtype=BF16)
-    fw.convert(layer, grad_dtype=FP32, fuse_compiled=fuse_compiled)
+    fw.convert(layer, grad_dtype=FP32)
     run = torch.compile(layer, mode="reduce-overhead")
     for _ in range(3):
         inputs, grad_outputs = randn(2, 3, 64, 16, dtype=BF16, device="cuda")
@@ -80,10 +77,32 @@ def test_no_layer_loses_a_micro_batch(device, fuse_compiled):
 
 
 def test_offloaded_parameters_still_get_their_gradients(device):
-    model, eager = twins(device, fuse_compiled=False)
+    model, eager = twins(device)
     ids = torch.randint(CLASSES, (TOKENS,), device=device)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
         loss = torch.compile(model, fullgraph=True, backend="aot_eager")(ids)
     loss.backward()
     eager(ids).backward()
     assert_same_gradients(model, eager)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attached", [False, True])
+def test_blocks_under_reduce_overhead_replay_over_micro_batches(attached):
+    def block():
+        return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+
+    eager = fw.convert(nn.Sequential(block(), block(), block()).to("cuda", BF16), grad_dtype=FP32)
+    model, counters = copy.deepcopy(eager), torch._dynamo.utils.counters
+    if attached:
+        fw.attach_main_grads(model.parameters())
+    runs = nn.Sequential(*(torch.compile(each, mode="reduce-overhead") for each in model))
+    counters.clear()
+    for _ in range(4):
+        for input, grad_output in randn(3, 2, 128, 64, dtype=BF16, device="cuda"):
+            for run in (runs, eager):
+                run(input.clone().requires_grad_()).backward(grad_output)
+        assert_same_gradients(model, eager)
+        model.zero_grad()
+        eager.zero_grad()
+    assert counters["inductor"]["cudagraph_skips"] == 0

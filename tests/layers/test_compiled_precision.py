@@ -78,23 +78,22 @@ def test_asking_for_fp32_gradients_recompiles(device):
     assert_matches(layer.weight.grad, product(input, grad_output))
 
 
-@pytest.mark.parametrize("fuse_compiled", [False, True])
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_shapes_may_change_between_micro_batches(device, fuse_compiled, dynamic):
-    """Torch will not trace a weight that holds an fp32 gradient, and runs it eagerly."""
+def test_shapes_may_change_between_micro_batches(device, dynamic):
     layer = nn.Linear(16, 24, device=device, dtype=BF16)
-    fw.convert(layer, grad_dtype=FP32, fuse_compiled=fuse_compiled)
-    run = torch.compile(layer, backend="aot_eager", dynamic=dynamic, fullgraph=bool(dynamic))
+    fw.convert(layer, grad_dtype=FP32)
+    run = torch.compile(layer, backend="aot_eager", dynamic=dynamic, fullgraph=True)
     input, grad_output, _ = operands(100, 24, 16, device)
     for rows in (slice(50), slice(50, 80), slice(80, 100)):
         run(input[rows].clone()).backward(grad_output[rows])
     assert_matches(layer.weight.grad, product(input, grad_output))
 
 
-def test_an_offloaded_compiled_layer_still_gets_its_gradient(device):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_an_offloaded_compiled_layer_is_not_rounded(device, backend):
     layer = fw.convert(nn.Linear(16, 16, device=device, dtype=BF16), grad_dtype=FP32)
     input, grad_output = randn(2, 64, 16, dtype=BF16, device=device)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
-        output = compiled(layer)(input.requires_grad_())
+        output = compiled(layer, backend)(input.requires_grad_())
     output.backward(grad_output)
-    assert_matches(layer.weight.grad.to(BF16), product(input.detach(), grad_output))
+    assert_matches(layer.weight.grad, product(input.detach(), grad_output))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fused_wgrad as fw
-from fused_wgrad._layers import _native
+from fused_wgrad._layers import _callbacks
 
 from helpers import BF16, FP16, FP32, FP64, assert_matches, no_host_sync, product, randn
 
@@ -28,11 +28,11 @@ def row_sums(ids, grad_output):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
-@pytest.mark.parametrize("mode", ["grad", "main_grad", "hook", "compiled", "fuse_compiled"])
+@pytest.mark.parametrize("mode", ["grad", "main_grad", "hook", "compiled"])
 def test_frequent_tokens_are_summed_in_fp32(device, dtype, mode):
     layer = Scaled(50, 24, padding_idx=-49, device=device, dtype=dtype)
     grad_dtype = None if mode == "main_grad" else FP32
-    fw.convert(layer, grad_dtype=grad_dtype, fuse_compiled=mode == "fuse_compiled")
+    fw.convert(layer, grad_dtype=grad_dtype)
     if mode == "main_grad":
         fw.attach_main_grads(layer.parameters())
     if mode == "hook":
@@ -51,9 +51,9 @@ def test_frequent_tokens_are_summed_in_fp32(device, dtype, mode):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
-def test_a_hook_masks_rows_under_fuse_compiled(device, dtype):
+def test_a_hook_masks_rows_under_compile(device, dtype):
     layer = nn.Embedding(50, 8, device=device, dtype=dtype)
-    fw.convert(layer, grad_dtype=FP32, fuse_compiled=True)
+    fw.convert(layer, grad_dtype=FP32)
     mask = torch.arange(50, device=device)[:, None] > 3
     layer.weight.register_hook(lambda gradient: gradient * mask)
     torch.compiler.reset()
@@ -79,7 +79,7 @@ def test_autograd_grad_and_a_second_backward(device):
 
 @pytest.mark.gpu
 def test_the_usual_backward_needs_no_destination(monkeypatch):
-    monkeypatch.delattr(_native, "gradient_of_rows")
+    monkeypatch.delattr(_callbacks, "embedding_gradients")
     layer = fw.convert(nn.Embedding(50, 8, device="cuda", dtype=BF16), grad_dtype=FP32)
     ids, grad_output = frequent_ids(90, device="cuda"), randn(90, 8, dtype=BF16, device="cuda")
     for _ in range(2):

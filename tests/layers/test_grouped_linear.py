@@ -66,9 +66,9 @@ def test_bias_and_transposed_weights(device, transposed, mode):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=["bf16", "autocast"])
-def test_fuse_compiled_keeps_one_graph_and_fp32_sums(device, dtype):
+def test_compiling_keeps_one_graph_and_fp32_sums(device, dtype):
     input, weight, offs, bias, grad_output = problem(device, dtype, False)
-    layer = fw.convert(fw.GroupedLinear(4, 72, 40, bias=True), fuse_compiled=True)
+    layer = fw.convert(fw.GroupedLinear(4, 72, 40, bias=True))
     layer.weight, layer.bias = weight, bias
     torch.compiler.reset()
     layer.compile(fullgraph=True, backend="aot_eager")
@@ -124,26 +124,6 @@ def test_a_layer_without_a_bias_keeps_its_state_dict_and_old_pickles():
     assert list(layer.state_dict()) == ["weight"]
     del layer.bias  # as 0.1.0 had it
     assert pickle.loads(pickle.dumps(layer))(torch.ones(3, 4), torch.tensor([1, 3])).shape == (3, 4)
-
-
-class WithOwnBias(fw.GroupedLinear):
-    """As one had to write it for 0.1.0."""
-
-    def __init__(self):
-        super().__init__(2, 4, 4)
-        self.bias = nn.Parameter(torch.ones(2, 4))
-
-    def forward(self, input, offs):
-        sizes = offs.diff(prepend=offs.new_zeros(1))
-        return super().forward(input, offs) + self.bias.repeat_interleave(sizes, 0)
-
-
-def test_a_bias_that_a_subclass_adds_is_left_to_it():
-    layer = WithOwnBias()
-    layer.reset_parameters()
-    output = layer(torch.zeros(3, 4), torch.tensor([1, 3]))
-    output.sum().backward()
-    assert output.eq(1).all() and layer.bias.grad[:, 0].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

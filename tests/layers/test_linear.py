@@ -47,7 +47,7 @@ def test_micro_batches_match_stock(device, leading, attached):
     torch.testing.assert_close(
         main_grads(fused) if attached else grads(fused), grads(stock), rtol=1e-4, atol=1e-5
     )
-    assert not attached or all(grad is None for grad in grads(fused))
+    assert not attached or all(p.grad is p.main_grad for p in fused.parameters())
 
 
 def test_grad_is_accumulated_in_place_and_not_through_autograd(device):
@@ -120,6 +120,12 @@ def with_hook(model, input):
     model(input).square().sum().backward()
 
 
+def with_node_hook(model, input):
+    node = torch.autograd.graph.get_gradient_edge(model[0].weight).node
+    with node.register_prehook(lambda gradients: (gradients[0].clamp(-0.1, 0.1),)):
+        model(input).square().sum().backward()
+
+
 def with_autograd_grad(model, input):
     return torch.autograd.grad(model(input).square().sum(), list(model.parameters()))
 
@@ -176,6 +182,7 @@ def with_sparse_gradient(model, input):
     "use",
     [
         with_hook,
+        with_node_hook,
         with_autograd_grad,
         with_autograd_grad_of_input,
         with_some_inputs,
@@ -212,6 +219,16 @@ def test_create_graph_leaves_a_differentiable_grad_and_main_grad_alone(device):
     torch.testing.assert_close(grads(fused), grads(stock))
     assert all(grad.requires_grad for grad in grads(fused))
     assert not flat.any()
+
+
+def test_a_hook_that_was_removed_is_no_obstacle(device):
+    layer = fw.Linear(8, 4, device=device)
+    node = torch.autograd.graph.get_gradient_edge(layer.weight).node
+    node.register_prehook(print).remove()
+    layer.bias.register_hook(print).remove()
+    with fw.report(layer) as report:
+        layer(randn(5, 8, device=device)).sum().backward()
+    assert report.fused_share == 1
 
 
 def test_first_and_second_derivatives(device):
@@ -261,24 +278,31 @@ def test_main_grads_are_views_that_take_over_existing_gradients(device):
     model[0].weight.grad = torch.ones_like(model[0].weight)
     flat = fw.attach_main_grads([*model.parameters(), model[0].weight])
     assert (flat.dtype, flat.dim(), flat.sum().item()) == (FP32, 1, 8 * 16)
-    assert model[0].weight.grad is None
+    assert model[0].weight.grad is model[0].weight.main_grad and model[0].bias.grad is None
     assert not hasattr(model[2].bias, "main_grad")
     assert all(p.main_grad._base is flat for p in model.parameters() if p.requires_grad)
 
 
-@pytest.mark.parametrize("how", ["attached", "set by hand", "attached, not converted"])
-def test_a_bare_optimizer_refuses_gradients_in_main_grad(device, how):
-    layer = (nn.Linear if "not converted" in how else fw.Linear)(8, 4, bias=False, device=device)
+def test_a_bare_optimizer_refuses_a_main_grad_set_by_hand(device):
+    layer = fw.Linear(8, 4, bias=False, device=device)
     optimizer = torch.optim.SGD(layer.parameters(), lr=1.0)
-    if "attached" in how:
-        fw.attach_main_grads(layer.parameters())
-    else:
-        layer.weight.main_grad = torch.zeros_like(layer.weight)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
     layer(torch.ones(1, 8, device=device)).sum().backward()
-    with pytest.raises(RuntimeError, match="MixedPrecisionOptimizer"):
+    with pytest.raises(RuntimeError, match="MasterWeights"):
         optimizer.step()
     expected = layer.weight.detach() - 1
     layer.weight.grad = layer.weight.main_grad  # handed over on purpose
+    optimizer.step()
+    torch.testing.assert_close(layer.weight.detach(), expected)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_our_optimizers_read_a_main_grad_set_by_hand(device, wrapped):
+    layer = fw.Linear(8, 4, bias=False, device=device)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    inner = (torch.optim.AdamW if wrapped else fw.AdamW)(layer.parameters(), 0.5, weight_decay=0)
+    optimizer, expected = fw.MasterWeights(inner) if wrapped else inner, layer.weight.detach() - 0.5
+    layer(torch.ones(1, 8, device=device)).sum().backward()
     optimizer.step()
     torch.testing.assert_close(layer.weight.detach(), expected)
 

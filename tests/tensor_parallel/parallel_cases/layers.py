@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
-from fused_wgrad._grads import _ledger
+from fused_wgrad._grads import _epilogue_sums
 from fused_wgrad._kernels import _wgrad
 from fused_wgrad._norms import _sharding, _tracking
 from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear, _streams
@@ -302,15 +302,18 @@ def large_layers_use_the_gemms_own_sums(setting):
         column(tokens.detach().requires_grad_()).backward(features)
         row(features.detach().requires_grad_()).backward(tokens)
 
-    used, index_of_sum = set(), _ledger.Ledger.index_of_sum
+    used, norm_of = set(), _epilogue_sums.EpilogueSums.norm_of
 
-    def spy(ledger, parameter, gradient):
-        if (index := index_of_sum(ledger, parameter, gradient)) is not None:
+    def spy(sums, parameter, gradient):
+        if (norm := norm_of(sums, parameter, gradient)) is not None:
             used.add(id(parameter))
-        return index
+        return norm
 
     backward()
-    with mock.patch.object(_ledger.Ledger, "index_of_sum", spy), fw.track_norm(parameters) as norm:
+    with (
+        mock.patch.object(_epilogue_sums.EpilogueSums, "norm_of", spy),
+        fw.track_norm(parameters, reread=False) as norm,
+    ):
         backward()
     expected = [2 * wide.T @ narrow, 2 * wide.sum(0), 2 * narrow.T @ wide, 2 * narrow.sum(0)]
     shards = [*map(setting.shard, expected[:3], (0, 0, 1)), expected[3]]

@@ -1,0 +1,24 @@
+// The GPU kernels that backward launches without Python. The GPU extension fills this in, so the
+// code in this folder needs no GPU toolkit, and is the same binary for CPU and GPU tensors.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+namespace fused_wgrad {
+
+enum class Launched { kNothing, kProduct, kProductAndBias };
+
+// Each writes nothing unless it can take the tensors as they lie.
+struct Kernels {
+  // gradient (+)= grad_output^T @ input, and grad_output's column sums into `bias_grad`.
+  Launched (*wgrad)(const at::Tensor& input, const at::Tensor& grad_output,
+                    const at::Tensor& gradient, const std::optional<at::Tensor>& bias_grad,
+                    bool overwrite);
+  // table[ids[i]] += rows[i].
+  bool (*add_rows)(const at::Tensor& rows, const at::Tensor& ids, const at::Tensor& table,
+                   bool overwrite, int64_t skipped_id);
+};
+
+}  // namespace fused_wgrad
