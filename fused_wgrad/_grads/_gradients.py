@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels._checks import as_unique_list as unique
+from .._torch_internals import never_compiled
 from . import _attached, _epilogue_sums
 
 __all__ = ["clear", "gradient_or_zeros", "is_captured", "unique", "whole_gradient"]
@@ -45,4 +46,5 @@ def gradient_or_zeros(parameter: Tensor) -> Tensor | None:
 def clear(parameters: Iterable[Tensor]) -> None:
     """The rest of a `zero_grad`. A `main_grad` that was set by hand is its owner's to clear."""
     _epilogue_sums.forget_all()
-    _attached.zero([parameter for parameter in parameters if "main_grad" in vars(parameter)])
+    if found := [parameter for parameter in parameters if hasattr(parameter, "main_grad")]:
+        never_compiled(_attached.zero)(found)

@@ -44,17 +44,22 @@ def is_plain_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Whether torch.compile is tracing a call on parameters, which its backward can find again."""
     return (
-        torch.compiler.is_dynamo_compiling()
-        and torch.is_grad_enabled()
-        and internals.allow_fusing()
-        and not internals.in_export()
-        and not internals.in_functorch()
-        and not internals.in_forward_mode()
-        and not internals.is_compiled_autograd_on()  # it runs a backward without its node
+        is_compiled_pass()
         and type(input) in _extension.PLAIN_TYPES
         and not input.is_nested
         and type(weight) is nn.Parameter
         and (bias is None or type(bias) is nn.Parameter)
+    )
+
+
+def is_compiled_pass() -> bool:
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and torch.is_grad_enabled()
+        and not internals.in_export()
+        and not internals.in_functorch()
+        and not internals.in_forward_mode()
+        and not internals.is_compiled_autograd_on()  # it runs a backward without its node
         and _autograd.is_available()
     )
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._build import _autograd, _extension
+from .._norms._sharding import is_dtensor, local
 
 Gradients = tuple[Tensor | None, Tensor | None]  # for a weight and a bias
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
@@ -64,7 +65,7 @@ def backward_operator(name: str, *, in_cpp: bool = False) -> Callable[[Backward]
 
         def kernel(weight: Tensor | None, bias: Tensor | None, *operands: Any) -> None:
             assert _autograd.module is not None
-            found = [_autograd.module.GraphInput(saved) for saved in (weight, bias)]
+            found = [_autograd.module.GraphInput(_leaf_of(saved)) for saved in (weight, bias)]
             with torch.no_grad():
                 gradients = body(*(each.parameter for each in found), *operands[:-2])
             for each, gradient in zip(found, gradients, strict=True):
@@ -77,13 +78,28 @@ def backward_operator(name: str, *, in_cpp: bool = False) -> Callable[[Backward]
         @functools.wraps(body)
         def call(weight: Tensor | None, bias: Tensor | None, *operands: Any) -> Gradients:
             is_real = type(bias if weight is None else weight) in _extension.PLAIN_TYPES
-            if is_real or not _record(operator, weight, bias, *operands):
+            if is_real or not _record(operator, _shard(weight), _shard(bias), *operands):
                 return body(weight, bias, *operands)
             return None, None
 
         return cast(Backward, call)
 
     return decorate
+
+
+def _shard(parameter: Tensor | None) -> Tensor | None:
+    """A graph's input is a DTensor's local tensor."""
+    return None if parameter is None else local(parameter)
+
+
+def _leaf_of(saved: Tensor | None) -> Tensor | None:
+    """Undoes `_shard`, at run time."""
+    if saved is not None and (node := internals.running_node()):
+        for edge, _ in node.next_functions:
+            leaf = getattr(edge, "variable", saved)
+            if is_dtensor(leaf) and local(leaf).is_set_to(saved):
+                return leaf
+    return saved
 
 
 def _record(operator: Any, *arguments: Any) -> bool:

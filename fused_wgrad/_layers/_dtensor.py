@@ -9,20 +9,28 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from . import _destination
+from .._build._extension import PLAIN_TYPES
+from .._norms._sharding import local
+from . import _compiled, _destination
 from ._calls import is_plain
 from ._destination import Destination
+
+# A gradient's placements, which an operator takes by their index.
+_PLACEMENTS: list[Placement] = [Replicate(), Partial(), Shard(0), Shard(1)]
 
 
 def is_fusable(input: Any, weight: Any, bias: Any) -> bool:
     """Whether all are DTensors of plain shards, on one mesh."""
-    return all(
-        type(tensor) is DTensor and tensor.device_mesh == weight.device_mesh
-        for tensor in (weight, input, *(() if bias is None else (bias,)))
-    ) and is_plain(_local(weight.detach()))
+    return (
+        all(
+            type(tensor) is DTensor and tensor.device_mesh == weight.device_mesh
+            for tensor in (weight, input, *(() if bias is None else (bias,)))
+        )
+        and type(local(weight)) in PLAIN_TYPES
+    )
 
 
-def parameter_gradients(
+def linear_gradients(
     weight: Any, bias: Any, input: Any, grad_output: Any, transposed: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """As for plain tensors. Column- and row-parallel layers need no communication here."""
@@ -31,7 +39,21 @@ def parameter_gradients(
     each = zip(input.placements, grad_output.placements, weight.placements, strict=True)
     plans = [_plan(*placements, input.dim() - 1, transposed) for placements in each]
     of_input, of_output, of_weight, of_bias = zip(*plans, strict=True)
-    input, grad_output = _local(input, of_input), _local(grad_output, of_output)
+    operands = _local(input, of_input), _local(grad_output, of_output)
+    indices = (list(map(_PLACEMENTS.index, each)) for each in (of_weight, of_bias))
+    return _shard_gradients(weight, bias, *operands, transposed, *indices)
+
+
+@_compiled.backward_operator("shard_linear_backward")
+def _shard_gradients(
+    weight: Tensor,
+    bias: Tensor | None,
+    input: Tensor,
+    grad_output: Tensor,
+    transposed: bool,
+    of_weight: list[int],
+    of_bias: list[int],
+) -> _compiled.Gradients:
     sizes = grad_output.shape[-1], input.shape[-1]
     shape = sizes[::-1] if transposed else sizes
     with (
@@ -76,11 +98,11 @@ class _ShardDestination(Destination):
         self,
         parameter: Tensor | None,
         operand: Tensor,
-        placements: tuple[Placement, ...],
+        placements: list[int],
         shape: tuple[int, ...],
     ) -> None:
         super().__init__(parameter, operand)
-        self._placements, self._shape = placements, shape
+        self._placements, self._shape = tuple(_PLACEMENTS[i] for i in placements), shape
 
     def _open_in_place(self) -> None:
         grad = self._parameter.grad

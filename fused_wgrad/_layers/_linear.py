@@ -13,7 +13,14 @@ from .._kernels import _reference
 from .._norms._sharding import is_dtensor
 from . import _compiled
 from ._autocast import autocast_operands
-from ._calls import is_compiled_call, is_eager_call, is_eager_pass, is_plain, not_a_view
+from ._calls import (
+    is_compiled_call,
+    is_compiled_pass,
+    is_eager_call,
+    is_eager_pass,
+    is_plain,
+    not_a_view,
+)
 from ._destination import if_trained, parameter_gradients
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
@@ -59,15 +66,15 @@ def affine(
 ) -> Tensor:
     """`linear`, with `convert`'s option. A `transposed` weight is `(in, out)`."""
     if is_dynamo_compiling():
-        is_ours = fuse_compiled and is_compiled_call(input, weight, bias)
-        if is_ours and _has_fusable_parameters(weight, bias, transposed):
+        if fuse_compiled and _can_fuse_compiled(input, weight, bias, transposed):
             return _compiled_linear(input, weight, bias, transposed)
     elif (module := _autograd.module) and (
         output := module.try_linear(input, weight, bias, transposed)
     ) is not None:
         return output
     elif isinstance(weight, Tensor) and (  # not while torch.fx traces
-        can_fuse(input, weight, bias, transposed) or _can_fuse_shards(input, weight, bias)
+        can_fuse(input, weight, bias, transposed)
+        or (is_eager_pass() and _can_fuse_shards(input, weight, bias))
     ):
         if _autograd.module is None and _autograd.load() is not None:
             return affine(input, weight, bias, transposed, fuse_compiled)
@@ -110,9 +117,17 @@ def _has_fusable_parameters(weight: Tensor, bias: Tensor | None, transposed: boo
     )
 
 
+def _can_fuse_compiled(
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+) -> bool:
+    if is_compiled_call(input, weight, bias):
+        return _has_fusable_parameters(weight, bias, transposed)
+    are_parameters = all(isinstance(p, nn.Parameter) for p in (weight, bias) if p is not None)
+    return are_parameters and is_compiled_pass() and _can_fuse_shards(input, weight, bias)
+
+
 def _can_fuse_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """`can_fuse`, for DTensors."""
-    if not (is_eager_pass() and is_dtensor(weight)):
+    if not is_dtensor(weight):
         return False
     from . import _dtensor
 
@@ -169,7 +184,10 @@ class _FusedLinear(torch.autograd.Function):
                 input = _reference.as_rows(input)
             else:
                 grad_input = grad_output.matmul(operand)
-        grad_weight, grad_bias = linear_gradients(weight, bias, input, grad_output, transposed)
+        gradients = linear_gradients
+        if is_dtensor(weight):
+            from ._dtensor import linear_gradients as gradients
+        grad_weight, grad_bias = gradients(weight, bias, input, grad_output, transposed)
         return grad_input, None, grad_weight, grad_bias, None, None
 
 
@@ -181,8 +199,4 @@ _apply_fused = super(torch.autograd.Function, _FusedLinear).apply  # type: ignor
 def linear_gradients(
     weight: Tensor | None, bias: Tensor | None, input: Tensor, grad_output: Tensor, transposed: bool
 ) -> _compiled.Gradients:
-    if weight is not None and is_dtensor(weight):
-        from . import _dtensor
-
-        return _dtensor.parameter_gradients(weight, bias, input, grad_output, transposed)
     return parameter_gradients(weight, bias, input, grad_output, transposed)

@@ -155,12 +155,18 @@ def test_any_placements_uneven_shards_and_other_ways_to_ask(ranks, layout):
     torch.testing.assert_close(ours, results(nn.functional.linear, *values), rtol=0, atol=0)
 
 
-@pytest.mark.only_on("2-gloo")
-def test_compiled_layers_are_right_though_not_fused(ranks):
+@pytest.mark.parametrize("by_sequence", [False, True])
+@ON_TWO
+def test_compiled_layers_fuse_on_their_shards(ranks, by_sequence):
     torch.compiler.reset()
-    model = fw.convert(exact.new_model(ranks.device, FP32), fuse_compiled=True)
-    split(model, ranks.mesh(tp=-1))
+    model = fw.convert(exact.new_model(ranks.device), grad_dtype=FP32)
+    without_embedding(split(model, ranks.mesh(tp=-1), by_sequence))
     for block in model.blocks:
         block.compile(backend="aot_eager", fullgraph=True)
-    accumulate(model, ranks, replica=0)
+    with fw.report(model) as report:
+        accumulate(model, ranks, replica=0)
     exact.assert_exact(model, replicas=1)
+    assert_fused(report, model)
+    model.blocks[0].up.weight.register_hook(lambda gradient: gradient)
+    accumulate(model, ranks, replica=0)
+    exact.assert_exact(model, replicas=1, times=2)

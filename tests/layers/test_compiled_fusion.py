@@ -136,7 +136,7 @@ USES = {  # and whether they fuse
 }
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize("backend", ["aot_eager", "aot_eager_decomp_partition"])
 @pytest.mark.parametrize("use", USES)
 def test_the_compiler_loses_no_contribution(device, use, backend):
     (run, fuses), input = USES[use], randn(5, 8, device=device).requires_grad_()
@@ -146,6 +146,15 @@ def test_the_compiler_loses_no_contribution(device, use, backend):
     compiled(run, "aot_eager")(stock, input).square().sum().backward()
     assert_same_gradients(stock, fused)
     assert report.fused_share == 1 or not fuses
+
+
+def test_a_backend_that_runs_the_graph_eagerly_fuses_too(device):
+    stock, fused = stock_and_converted(lambda: nn.Linear(8, 8), device)
+    with fw.report(fused) as report:
+        for run in (stock, compiled(fused, "eager")):
+            run(torch.ones(5, 8, device=device)).square().sum().backward()
+    assert_same_gradients(stock, fused)
+    assert report.fused_share == 1
 
 
 def test_two_parameters_in_one_memory_each_get_their_own(device):
