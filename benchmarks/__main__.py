@@ -1,11 +1,13 @@
-"""`python -m benchmarks [SUITE ...]` writes results.md, results.json and results.png."""
+"""`python -m benchmarks [SUITE ...]` writes results.md, results.json and two plots."""
 
 import argparse
 import dataclasses
-import gc
 import json
 import sys
 import time
+import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +20,22 @@ from . import (
     gemm,
     heads,
     host,
+    narrow,
     norm,
+    rivals,
     stacks,
     step,
     timing,
     update,
     whole_step,
 )
-from .plot import plot, plot_whole_step
 from .table import Table
 
 # Those that time the host most closely run before the profiler has been loaded.
-SUITES = {
+SUITES: dict[str, Callable[[], list[Table]]] = {
+    "rivals": rivals.run,
     "host": host.run,
+    "narrow": narrow.run,
     "gemm": gemm.run,
     "norm": norm.run,
     "update": update.run,
@@ -56,17 +61,24 @@ def _write(results: dict[str, Any], folder: Path) -> None:
         "# Benchmark results\n",
         "Written by `python -m benchmarks`; docs/benchmarks.md has the method.\n",
     ]
-    tables = []
     for name in (name for name in SUITES if name in results):
         suite = results[name]
         page.append(f"## {name}\n\n{suite['machine']}. Copy rate: {suite['copy_rate']:.2f} TB/s.\n")
-        for fields in suite["tables"]:
-            tables.append(Table(**fields))
-            page.append(tables[-1].markdown())
+        page += (Table(**fields).markdown() for fields in suite["tables"])
     (folder / "results.md").write_text("\n".join(page))
+
+
+def _draw(results: dict[str, Any], folder: Path) -> None:
+    if timing.peer("matplotlib") is None:
+        print("No plots, as matplotlib is not installed. --redraw makes them from results.json.")
+        return
+    from .plot import plot, plot_rivals
+
+    tables = [Table(**fields) for suite in results.values() for fields in suite["tables"]]
     machines = sorted({suite["machine"] for suite in results.values()})
     plot(tables, "; ".join(machines), folder / "results.png")
-    plot_whole_step(tables, "; ".join(machines), folder / "whole_step.png")
+    if "rivals" in results:
+        plot_rivals(tables, results["rivals"]["machine"], folder / "rivals.png")
 
 
 def main() -> None:
@@ -78,35 +90,57 @@ def main() -> None:
         "--output", type=Path, default=Path("results"), help="other suites' results there are kept"
     )
     parser.add_argument(
-        "--redraw", action="store_true", help="measure nothing; rewrite the page and the plot"
+        "--redraw", action="store_true", help="measure nothing; rewrite the page and the plots"
+    )
+    trial = parser.add_argument_group("a shorter run of rivals")
+    trial.add_argument("--workloads", nargs="+", choices=rivals.WORKLOADS)
+    trial.add_argument("--contenders", nargs="+", choices=rivals.CONTENDERS)
+    trial.add_argument(
+        "--steps", type=int, default=rivals.STEPS, help="timed, and as many profiled"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
+    if arguments.steps < 1:
+        parser.error(f"--steps is {arguments.steps}: expected one or more")
     saved = arguments.output / "results.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
     if arguments.redraw:
+        if not results:
+            parser.error(f"there is nothing to redraw in {saved}")
         _write(results, arguments.output)
+        _draw(results, arguments.output)
         return
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU, and torch sees none.")
 
     arguments.output.mkdir(parents=True, exist_ok=True)
+    race = partial(rivals.run, arguments.workloads, arguments.contenders, arguments.steps)
+    suites, failed = SUITES | {"rivals": race}, []
     for name in arguments.suites or SUITES:
         print(f"## {name}, on {_machine()}\n", flush=True)
         torch.manual_seed(0)
         started = time.monotonic()
-        tables = SUITES[name]()
-        print("\n".join(table.markdown() for table in tables))
+        try:
+            tables = suites[name]()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            results.pop(name, None)  # an earlier run's figures must not pass for this one's
+        else:
+            print("\n".join(table.markdown() for table in tables))
+            results[name] = {
+                "machine": _machine(),
+                "copy_rate": timing.copy_rate() / 1e6,
+                "tables": [dataclasses.asdict(table) for table in tables],
+            }
         print(f"{name} took {time.monotonic() - started:.0f} s\n", flush=True)
-        results[name] = {
-            "machine": _machine(),
-            "copy_rate": timing.copy_rate() / 1e6,
-            "tables": [dataclasses.asdict(table) for table in tables],
-        }
         _write(results, arguments.output)
-        gc.collect()
-        torch.cuda.empty_cache()
+        torch.compiler.reset()
+        timing.free_memory()
+    _draw(results, arguments.output)
+    if failed:
+        sys.exit(f"These suites failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """`python -m benchmarks.cpu` times the PyTorch reference against stock PyTorch."""
 
 import copy
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -16,15 +15,6 @@ from .table import Table
 WIDTH, LAYERS, TOKENS = 1024, 4, 512
 
 
-def _milliseconds(stock: Callable[[], object], ours: Callable[[], object]) -> dict[str, float]:
-    def timed(run: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        run()
-        return (time.perf_counter() - start) * 1e3
-
-    return timing.in_turns({"stock": partial(timed, stock), "ours": partial(timed, ours)})
-
-
 def _rows(dtype: torch.dtype) -> dict[str, dict[str, float]]:
     stock = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     fused, input = fw.convert(copy.deepcopy(stock)), torch.randn(TOKENS, WIDTH)
@@ -34,13 +24,13 @@ def _rows(dtype: torch.dtype) -> dict[str, dict[str, float]]:
             loss = model(input).square().mean()
         loss.backward()
 
-    rows = {
-        "Forward and backward": _milliseconds(partial(backward, stock), partial(backward, fused))
-    }
+    passes = {"stock": partial(backward, stock), "ours": partial(backward, fused)}
+    rows = {"Forward and backward": timing.step_times(passes)}
     for count, size in ((2000, 1024), (24, 2**21)):
         tensors = list(torch.randn(count, size).to(dtype))
-        rows[f"Norm of {count} x {size}"] = _milliseconds(
-            partial(nn.utils.get_total_norm, tensors), partial(fw.l2_norm, tensors)
+        norms: dict[str, Callable] = {"stock": nn.utils.get_total_norm, "ours": fw.l2_norm}
+        rows[f"Norm of {count} x {size}"] = timing.step_times(
+            {name: partial(norm, tensors) for name, norm in norms.items()}
         )
     return rows
 

@@ -34,7 +34,7 @@ def errors() -> dict[str, list[float]]:
         for name, layer in layers.items():
             layer(input).backward(grad_output)
             if count in COUNTS:
-                gradient: Any = getattr(layer.weight, "main_grad", layer.weight.grad)
+                gradient: Any = layer.weight.grad
                 found[name].append(float((exact - gradient).norm() / exact.norm()))
     return found
 

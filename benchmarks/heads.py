@@ -5,6 +5,7 @@ Weights are bf16. Stock adds to a bf16 gradient; the others add to an fp32 one.
 
 from collections.abc import Callable
 from functools import partial
+from statistics import mean
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,6 @@ import fused_wgrad as fw
 
 from . import timing
 from .table import Table
-from .whole_step import kernel_times
 
 # Vocabulary, hidden size and tokens.
 HEADS = [(128256, 4096, 8192), (128256, 2048, 2048), (151936, 2048, 8192)]
@@ -115,19 +115,13 @@ def _embedding_passes(vocabulary: int, hidden: int, tokens: int) -> dict[str, Pa
     return passes
 
 
-def _gpu_milliseconds(run: Pass, calls: int) -> float:
-    return (
-        sum(elapsed for _, elapsed in kernel_times(lambda: [run() for _ in range(calls)])) / calls
-    )
-
-
 def _embeddings() -> list[Table]:
     wall = Table("Embedding, wall time", "ms", rivals=["stock", "dense"])
     gpu = Table("Embedding, the GPU's time", "ms", rivals=["stock", "dense"])
     for shape in EMBEDDINGS:
         label, passes = " x ".join(map(str, shape)), _embedding_passes(*shape)
         wall.rows[label] = _milliseconds(passes, calls=20)
-        gpu.rows[label] = {name: _gpu_milliseconds(run, calls=5) for name, run in passes.items()}
+        gpu.rows[label] = {name: mean(timing.kernel_ms(run, 5)) for name, run in passes.items()}
     wall.notes.append("`dense` is stock's bf16 gradient of the whole table, added to an fp32 one")
     return [wall, gpu]
 

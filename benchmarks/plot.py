@@ -1,10 +1,11 @@
-"""Two pictures: the main tables, and the whole step for the README."""
+"""Two pictures: the main tables, and the race against the rivals for the README."""
 
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from . import rivals
 from .table import Table
 
 # The tables drawn, and what each one's times are divided by.
@@ -16,15 +17,19 @@ PANELS = {
     "Llama training step, autocast": "stock",
     "Llama training step, main_grad": "stock",
 }
-# The whole step's tables, and their headings in the picture.
+# The rivals' tables, and their headings in the picture.
 STEP_PANELS = {
-    "A whole step, the GPU's time": "GPU time of a step",
-    "A whole step, peak memory": "Peak memory",
+    f"{rivals.TITLE}: GPU time": "GPU time of a step",
+    f"{rivals.TITLE}: wall time": "Wall time",
+    f"{rivals.TITLE}: peak memory": "Peak memory",
 }
-_RECIPES = {
+_CONTENDERS = {
     "autocast": ("Stock: fp32 weights under autocast", "#6b6b6b"),
-    "pure bf16": ("Stock: all in bf16, which is less accurate", "#c4c4c4"),
-    "ours": ("fused_wgrad: bf16 weights, fp32 gradients and state", "#0b5fd0"),
+    "pure bf16": ("Stock: all in bf16, which loses small updates", "#c4c4c4"),
+    "flashoptim": ("flashoptim: bf16 gradients, 8-bit state", "#4a9d5b"),
+    "torchao": ("torchao: all in bf16, with FP8 products", "#e08a1e"),
+    "ours": ("fused_wgrad: fp32 gradients and state", "#0b5fd0"),
+    "ours, fuse_loss": ("fused_wgrad with fuse_loss=True", "#7fb0f0"),
 }
 _RIVAL_STYLES = [("#8c8c8c", "s"), ("#e08a1e", "^"), ("#4a9d5b", "D"), ("#9467bd", "v")]
 
@@ -74,8 +79,9 @@ def plot(tables: list[Table], caption: str, path: Path) -> None:
 
 
 def _draw_bars(axes: Axes, table: Table, labels: list[str]) -> None:
-    height = 0.8 / len(_RECIPES)
-    for place, (name, (legend, color)) in enumerate(_RECIPES.items()):
+    names = [name for name in _CONTENDERS if any(name in row for row in table.rows.values())]
+    for place, name in enumerate(names):
+        height, (legend, color) = 0.8 / len(names), _CONTENDERS[name]
         values = {
             index + (place + 0.5) * height - 0.4: table.rows[label][name]
             for index, label in enumerate(labels)
@@ -84,16 +90,16 @@ def _draw_bars(axes: Axes, table: Table, labels: list[str]) -> None:
         bars = axes.barh(list(values), list(values.values()), height, color=color, label=legend)
         axes.bar_label(bars, fmt="%.0f" if table.unit == "ms" else "%.1f", padding=3, fontsize=8)
     axes.set_title(f"{STEP_PANELS[table.title]}, {table.unit}", loc="left", fontweight="bold")
-    axes.margins(x=0.1, y=0.02)
+    axes.margins(x=0.12, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def plot_whole_step(tables: list[Table], caption: str, path: Path) -> None:
-    chosen = [table for table in tables if table.title in STEP_PANELS and table.rows]
+def plot_rivals(tables: list[Table], caption: str, path: Path) -> None:
+    chosen = [table for table in tables if table.title in STEP_PANELS and any(table.rows.values())]
     if not chosen:
         return
     labels = list(chosen[0].rows)
-    figure = Figure(figsize=(11, 1.4 + 0.52 * len(labels)), layout="constrained")
+    figure = Figure(figsize=(11, 1.4 + 1.1 * len(labels)), layout="constrained")
     panels = figure.subplots(1, len(chosen), sharey=True, squeeze=False)[0]
     for axes, table in zip(panels, chosen, strict=True):
         _draw_bars(axes, table, labels)
@@ -101,5 +107,6 @@ def plot_whole_step(tables: list[Table], caption: str, path: Path) -> None:
     panels[0].invert_yaxis()
     handles, names = panels[0].get_legend_handles_labels()
     figure.legend(handles, names, loc="outside upper center", ncols=3, frameon=False, fontsize=9)
-    figure.supxlabel(f"Rows give tokens x micro-batches. Shorter is better. {caption}", fontsize=9)
+    reading = "Rows give tokens x micro-batches. All have compiled blocks. Shorter is better."
+    figure.supxlabel(f"{reading} {caption}", fontsize=9)
     figure.savefig(path, dpi=90)

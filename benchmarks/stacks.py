@@ -4,7 +4,6 @@ import copy
 import gc
 import os
 import random
-import time
 import types
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -59,18 +58,11 @@ def _compare(models: Mapping[str, nn.Module], loss_of: Loss, batches: Tensor) ->
         torch.manual_seed(0)  # for dropout
         _accumulate(model, loss_of, batches)
         trained: list[Any] = [p for p in model.parameters() if p.requires_grad]
-        sample = torch.cat([getattr(p, "main_grad", p.grad).flatten()[::97] for p in trained])
+        sample = torch.cat([p.grad.flatten()[::97] for p in trained])
         expected = sample if expected is None else expected
         timing.check_close(name, sample, expected, 5e-2)
-
-    def timed(model: nn.Module) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        _accumulate(model, loss_of, batches)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3
-
-    return timing.in_turns({name: partial(timed, m) for name, m in models.items()}, ROUNDS)
+    steps = {name: partial(_accumulate, model, loss_of, batches) for name, model in models.items()}
+    return timing.step_times(steps, ROUNDS)
 
 
 def _language_rows(
@@ -116,13 +108,7 @@ class _Block(nn.Module):
 def _compiled_row() -> dict[str, float]:
     with torch.device(DEVICE):
         stock = _Block(*BLOCK)
-    fused = fw.convert(copy.deepcopy(stock), fuse_compiled=True)
-    fw.attach_main_grads(fused.parameters())
-    models = {
-        "stock": stock,
-        "ours": fw.convert(copy.deepcopy(stock)),
-        "ours, fuse_compiled": fused,
-    }
+    models = {"stock": stock, "ours": fw.convert(copy.deepcopy(stock))}
     for model in models.values():
         model.compile(fullgraph=True)
     batches = torch.randn(MICRO_BATCHES, 4 * SEQUENCE, BLOCK[0], device=DEVICE)
@@ -149,7 +135,7 @@ def _memory_growth(transformers: types.ModuleType) -> Table:
     stock.set_attn_implementation("eager")
     ours = fw.convert(copy.deepcopy(stock))
     plain = torch.optim.AdamW(stock.parameters(), fused=True)
-    mixed = fw.MixedPrecisionOptimizer(torch.optim.AdamW(ours.parameters(), fused=True))
+    masters = fw.MasterWeights(torch.optim.AdamW(ours.parameters(), fused=True))
 
     def stock_step(batch: Tensor) -> None:
         _language_loss(stock, batch).backward()
@@ -158,11 +144,11 @@ def _memory_growth(transformers: types.ModuleType) -> Table:
         plain.zero_grad()
 
     def our_step(batch: Tensor) -> None:
-        with fw.track_norm(ours.parameters()) as norm:
+        with fw.track_norm(ours.parameters(), reread=False) as norm:
             _language_loss(ours, batch).backward()
         norm.clip_(1.0)
-        mixed.step()
-        mixed.zero_grad()
+        masters.step()
+        masters.zero_grad()
 
     for name, run_step in (("stock", stock_step), ("ours", our_step), ("ours again", our_step)):
         lengths = random.Random(0)

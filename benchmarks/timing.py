@@ -1,12 +1,14 @@
 """Times contenders in turns, so that all of them see the same clocks and temperature."""
 
+import gc
 import importlib
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from itertools import count, islice
 from types import ModuleType
 from typing import TypeVar
 
@@ -18,6 +20,7 @@ T = TypeVar("T")
 Contenders = Mapping[str, Callable[[T], object]]
 
 ROUNDS = 25
+CLOSE_RACE_MS = 4000  # the least that each contender runs for
 ROTATED_BYTES = 300e6  # several times the L2 cache
 MICROSECONDS_PER_TURN = 3000
 PEAK_FLOPS = 790e12  # of a large bf16 product on an H100 or H200
@@ -35,14 +38,89 @@ def rotation(make: Callable[[], T], bytes_each: float) -> list[T]:
     return [make() for _ in range(math.floor(ROTATED_BYTES / bytes_each) + 1)]
 
 
-def in_turns(measures: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
-    """The median of each measure. The order is shuffled, so that none always follows the same."""
-    samples: dict[str, list[float]] = {name: [] for name in measures}
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def wall_ms(run: Callable[[], object], wait: bool = True) -> float:
+    """Of one call, from an idle GPU. Without `wait`, that is the host's time alone."""
+    on_gpu = torch.cuda.is_initialized()
+    if on_gpu:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    if on_gpu and wait:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3
+
+
+def kernel_ms(run: Callable[[], object], calls: int) -> list[float]:
+    """For each of several equal calls in a row, the sum of all that it runs on the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize()
+    # The raw events: `profile.events()` takes seconds to arrange them.
+    assert profile.profiler is not None and profile.profiler.kineto_results is not None
+    kernels = sorted(
+        (event.start_ns(), event.duration_ns())
+        for event in profile.profiler.kineto_results.events()
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+    )
+    if not kernels:
+        raise RuntimeError("the profiler saw no kernels")
+    return [int(part.sum()) / 1e6 for part in torch.tensor(kernels)[:, 1].tensor_split(calls)]
+
+
+def _rounds(measures: Mapping[str, Callable[[], float]]) -> Iterator[dict[str, float]]:
+    """Endless rounds, after one that warms up. Shuffled, so that none always follows the same."""
     shuffle = random.Random(0).sample
-    for _ in range(rounds + 1):
+    for index in count():
+        times = dict.fromkeys(measures, 0.0)
         for name in shuffle(list(measures), len(measures)):
-            samples[name].append(measures[name]())
-    return {name: statistics.median(values[1:]) for name, values in samples.items()}
+            # Each pays for collecting its own garbage, and none for scanning older objects.
+            gc.freeze()
+            try:
+                times[name] = measures[name]()
+                gc.collect()
+            finally:
+                gc.unfreeze()
+        if index > 0:
+            yield times
+
+
+def in_turns(measures: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
+    """The median of each measure."""
+    samples = list(islice(_rounds(measures), rounds))
+    return {name: statistics.median(times[name] for times in samples) for name in measures}
+
+
+def step_times(steps: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+    """The median wall milliseconds of each."""
+    return in_turns({name: partial(wall_ms, step) for name, step in steps.items()}, rounds)
+
+
+def close_race(steps: Mapping[str, Callable[[], object]]) -> tuple[dict[str, float], float]:
+    """Wall milliseconds, to tell 1% apart on a host whose speed drifts by more than that.
+
+    Each time is the first contender's median, scaled by the median ratio to it within a round.
+    Also returns the relative standard error of the least certain ratio.
+    """
+    first, *others = steps
+    samples = []
+    for times in _rounds({name: partial(wall_ms, step) for name, step in steps.items()}):
+        samples.append(times)
+        if len(samples) >= ROUNDS and sum(each[first] for each in samples) >= CLOSE_RACE_MS:
+            break
+    base = statistics.median(times[first] for times in samples)
+    medians, errors = {first: base}, []
+    for name in others:
+        low, middle, high = statistics.quantiles(times[name] / times[first] for times in samples)
+        medians[name] = base * middle
+        # A median's standard error, from the quartiles, if the noise is normal.
+        errors.append(0.93 * (high - low) / middle / math.sqrt(len(samples)))
+    return medians, max(errors)
 
 
 @cache
@@ -97,19 +175,12 @@ def wall_times(
 ) -> dict[str, float]:
     """Microseconds for each eager call. Without `wait`, that is the host's time alone."""
 
-    def measure_of(run: Callable[[T], object]) -> Callable[[], float]:
-        def measure() -> float:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for call in range(calls):
-                run(sets[call % len(sets)])
-            if wait:
-                torch.cuda.synchronize()
-            return (time.perf_counter() - start) * 1e6 / calls
+    def turn(run: Callable[[T], object]) -> None:
+        for call in range(calls):
+            run(sets[call % len(sets)])
 
-        return measure
-
-    return in_turns({name: measure_of(run) for name, run in contenders.items()})
+    turns = {name: partial(wall_ms, partial(turn, run), wait) for name, run in contenders.items()}
+    return {name: elapsed * 1e3 / calls for name, elapsed in in_turns(turns).items()}
 
 
 @cache

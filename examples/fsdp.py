@@ -39,7 +39,7 @@ def build(arguments: argparse.Namespace, device: str) -> Any:
         use_cache=False,
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    fw.convert(model, grad_dtype=torch.float32, fuse_loss=True, fuse_compiled=True)
+    fw.convert(model, grad_dtype=torch.float32, fuse_loss=True)
     mesh, blocks = init_device_mesh(device, (dist.get_world_size(),)), model.model.layers
     for index, block in enumerate(blocks):
         block.compile(fullgraph=True, backend=arguments.backend)

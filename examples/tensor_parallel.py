@@ -37,7 +37,7 @@ class Block(nn.Module):
 def train(group: dist.ProcessGroup, device: str, transport: str, steps: int) -> list[float]:
     torch.manual_seed(0)  # on every rank: they share the data and the replicated parameters
     model = Block(group, transport).to(device, torch.bfloat16)
-    optimizer = fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters(), lr=1e-2))
+    optimizer = fw.AdamW(model.parameters(), lr=1e-2, max_norm=1.0)  # of the whole model's norm
 
     def backward() -> Tensor:
         sequence = torch.randn(SEQUENCE, BATCH, WIDTH)
@@ -49,14 +49,9 @@ def train(group: dist.ProcessGroup, device: str, transport: str, steps: int) -> 
 
     losses = []
     for _ in range(steps):
-        earlier = [backward() for _ in range(MICROBATCHES - 1)]
-        with fw.track_norm(model.parameters()) as norm:
-            loss = sum(earlier, backward())
-            # The LayerNorm saw only this rank's tokens. No GEMM sums these gradients' squares, so
-            # changing them inside the block needs no reread=True.
-            for parameter in model.norm.parameters():
-                dist.all_reduce(parameter.main_grad, group=group)  # type: ignore[attr-defined]
-        norm.clip_(1.0)  # by the whole model's norm
+        loss = torch.stack([backward() for _ in range(MICROBATCHES)]).sum()
+        for parameter in model.norm.parameters():  # the LayerNorm saw only this rank's tokens
+            dist.all_reduce(parameter.grad, group=group)
         optimizer.step()
         optimizer.zero_grad()
         dist.all_reduce(loss, group=group)
