@@ -36,6 +36,8 @@ def _locked(path: str) -> Iterator[None]:
 
 
 def _work(job: Job, lock: Lock, parent: Connection) -> None:
+    # Under "spawn", libraries' locks are named semaphores, which a killed process leaves behind.
+    multiprocessing.set_start_method("fork", force=True)
     try:
         turn = job(lock)
         parent.send(None)
