@@ -90,7 +90,7 @@ class Trainer:
                 fw.convert(layer)
             elif contender == "thin":
                 layer.__class__ = _ThinLinear
-        self.parameters = list(self.model.parameters())
+        self.parameters: list[Any] = list(self.model.parameters())
         self.flat = None if autocast or self.is_ours else _attach_by_hand(self.parameters)
         if self.is_ours and not autocast:
             fw.attach_main_grads(self.parameters)
