@@ -3,9 +3,8 @@
 from ._causal_lm import CausalLMKind
 from ._experts import ExpertsKind
 from ._kind import Kind
-from ._linears import Conv1DKind, LinearKind
 from ._products import ProductKind
-from ._torch_layers import AttentionKind, EmbeddingKind, GroupedLinearKind
+from ._torch_layers import AttentionKind, Conv1DKind, EmbeddingKind, GroupedLinearKind, LinearKind
 
 KINDS: tuple[Kind, ...] = (
     LinearKind(),

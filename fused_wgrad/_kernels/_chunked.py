@@ -4,8 +4,6 @@
 downwards and round, and their products go likewise to the places from `first_place`.
 """
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
@@ -13,27 +11,11 @@ from .._build import _extension
 from ._reference import packed
 
 
-class ChunkedGemm(Protocol):
-    """Serves one product. Each method queues its work on the current stream."""
+class ChunkedGemm:
+    """Serves one product. Each method queues its work on the current stream.
 
-    def multiply_arrived(self, own: Tensor) -> None:
-        """Multiplies `own` as the first chunk, and others as they are announced.
-
-        It does not wait for long, so call it once more when all have arrived.
-        """
-
-    def announce_arrival(self, place: int) -> None:
-        """Says that the chunk for this place is in `rows`."""
-
-    def multiply_all(self) -> None:
-        """Multiplies rows that are all there."""
-
-    def wait_for(self, place: int) -> None:
-        """Holds up another stream until `multiply_all` has filled this place."""
-
-
-class _Reference:
-    """The same order of chunks, with a GEMM for each."""
+    This is the reference, with a GEMM for each chunk. The extension's class has the same methods.
+    """
 
     def __init__(
         self, work: list[tuple[Tensor, Tensor]], matrix: Tensor, bias: Tensor | None
@@ -44,16 +26,21 @@ class _Reference:
         self._stream = self._streams.current_stream(matrix.device)
 
     def multiply_arrived(self, own: Tensor) -> None:
+        """Multiplies `own` as the first chunk, and others as they are announced.
+
+        It does not wait for long, so call it once more when all have arrived.
+        """
         self._multiply(self._others if self._has_begun else [(own, self._first[1])])
         self._has_begun = True
 
     def announce_arrival(self, place: int) -> None:
-        """The host cannot see what has arrived, so all chunks but the first wait for the end."""
+        """Says that this place's chunk is in `rows`. The reference waits for the end anyway."""
 
     def multiply_all(self) -> None:
         self._multiply([self._first, *self._others])
 
     def wait_for(self, place: int) -> None:
+        """Holds up another stream until `multiply_all` has filled this place."""
         self._streams.current_stream(self._matrix.device).wait_stream(self._stream)
 
     def _multiply(self, work: list[tuple[Tensor, Tensor]]) -> None:
@@ -82,7 +69,7 @@ def chunked_gemm(
     if _takes_reference(rows):
         sources, places = rows.chunk(chunks), product.chunk(chunks)
         work = [(sources[first_chunk - i], places[first_place - i]) for i in range(chunks)]
-        return _Reference(work, matrix, bias)
+        return ChunkedGemm(work, matrix, bias)
     kernel = getattr(_extension.load(), "ChunkedGemm", None)
     if kernel is None or not _extension.takes(rows):
         return None

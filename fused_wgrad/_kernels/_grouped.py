@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._build import _extension
-from . import _checks, _reference, _wgrad
+from . import _checks, _norm, _reference, _wgrad
 
 
 def grouped_wgrad_accumulate(
@@ -39,15 +39,13 @@ def grouped_wgrad_accumulate(
     offs = _checked(input, grad_output, main_grad, offs, sq_norm, backend, sm_margin)
     if len(offs) == 0:
         return
-    sums = (
-        sq_norm
-        if sq_norm is None or sq_norm.is_contiguous()
-        else torch.empty_like(offs, dtype=torch.float32, device=input.device)
-    )
-    if not _run_as_one(input, grad_output, main_grad, offs, overwrite, sums, backend, sm_margin):
-        _run_each(input, grad_output, main_grad, offs, overwrite, sums, backend, sm_margin)
-    if sq_norm is not None and sums is not None and sums is not sq_norm:
-        sq_norm.detach().copy_(sums.view(sq_norm.shape))
+    sums = sq_norm if sq_norm is None or sq_norm.is_contiguous() else sq_norm.new_empty(len(offs))
+    has_sums = _run(input, grad_output, main_grad, offs, overwrite, sums, backend, sm_margin)
+    if sq_norm is not None and sums is not None:
+        if not has_sums:
+            sums = torch.stack([_norm.sum_of_squares(each.detach(), backend) for each in main_grad])
+        if sums is not sq_norm:
+            sq_norm.detach().copy_(sums.view(sq_norm.shape))
 
 
 def _checked(
@@ -85,53 +83,32 @@ def _checked(
     return offs
 
 
-def _run_as_one(
+def _run(
     input: Tensor,
     grad_output: Tensor,
     main_grad: Tensor | Sequence[Tensor],
     offs: Tensor,
     overwrite: bool,
     sq_norm: Tensor | None,
-    backend: str,
-    sm_margin: int,
+    backend: str = "auto",
+    sm_margin: int = 0,
 ) -> bool:
-    """Returns False, with nothing written, where the Hopper kernel is not to run or cannot."""
+    """Returns whether one launch of the Hopper kernel did it all, and so has set `sq_norm`."""
     gradients = [main_grad] if isinstance(main_grad, Tensor) else list(main_grad)
-    first = gradients[0]
-    kernel = _wgrad.choose_kernel(input, grad_output, first, backend)
-    if kernel is None or _extension.BACKENDS[kernel] == "blaslt":
-        return False
-    alike = len({(type(each), each.dtype, each.stride()) for each in gradients}) == 1
-    if alike and _extension.load().grouped_wgrad(
-        input, grad_output, gradients, offs, sq_norm, bool(overwrite), sm_margin
-    ):
-        return True
-    if backend == "sm90":
-        raise _wgrad.refusal(backend, input, grad_output, first)
-    return False
-
-
-def _run_each(
-    input: Tensor,
-    grad_output: Tensor,
-    main_grad: Tensor | Sequence[Tensor],
-    offs: Tensor,
-    overwrite: bool,
-    sq_norm: Tensor | None,
-    backend: str,
-    sm_margin: int,
-) -> None:
+    kernel = _wgrad.choose_kernel(input, grad_output, gradients[0], backend)
+    if kernel is not None and _extension.BACKENDS[kernel] != "blaslt":
+        alike = len({(type(each), each.dtype, each.stride()) for each in gradients}) == 1
+        if alike and _extension.load().grouped_wgrad(
+            input, grad_output, gradients, offs, sq_norm, bool(overwrite), sm_margin
+        ):
+            return True
+        if backend == "sm90":
+            raise _wgrad.refusal(backend, input, grad_output, gradients[0])
     input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
     for group, rows in enumerate(group_rows(offs, len(input))):
-        _wgrad.wgrad_accumulate(
-            input[rows],
-            grad_output[rows],
-            main_grad[group],
-            overwrite=overwrite,
-            sq_norm=None if sq_norm is None else sq_norm.view(-1)[group],
-            backend=backend,
-            sm_margin=sm_margin,
-        )
+        operands = input[rows], grad_output[rows], main_grad[group]
+        _wgrad.accumulate(*operands, None, None, overwrite, backend, sm_margin)
+    return False
 
 
 def group_rows(offs: Tensor, tokens: int) -> list[slice]:
@@ -161,7 +138,4 @@ def accumulate(
     _checks.check_gradient("main_grad", main_grad, shape, input)
     if not (main_grad.is_contiguous() and offs.is_cuda and offs.is_contiguous()):
         offs = _checked(input, grad_output, main_grad, offs, sq_norm, "auto", 0)
-    if _run_as_one(input, grad_output, main_grad, offs, overwrite, sq_norm, "auto", 0):
-        return True
-    _run_each(input, grad_output, main_grad, offs, overwrite, None, "auto", 0)
-    return False
+    return _run(input, grad_output, main_grad, offs, overwrite, sq_norm)

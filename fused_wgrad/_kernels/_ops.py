@@ -3,6 +3,8 @@
 Eager calls go straight to the extension: an operator written in Python costs more than a launch.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.library import custom_op
@@ -21,30 +23,14 @@ def _wgrad_accumulate(
     backend: str,
     sm_margin: int,
 ) -> None:
-    _wgrad.wgrad_accumulate(
-        input,
-        grad_output,
-        main_grad,
-        overwrite=overwrite,
-        bias_grad=bias_grad,
-        sq_norm=sq_norm,
-        backend=backend,
-        sm_margin=sm_margin,
-    )
+    options: Any = {"overwrite": overwrite, "backend": backend, "sm_margin": sm_margin}
+    outputs = {"bias_grad": bias_grad, "sq_norm": sq_norm}
+    _wgrad.wgrad_accumulate(input, grad_output, main_grad, **outputs, **options)
 
 
 @_wgrad_accumulate.register_fake
-def _(
-    input: Tensor,
-    grad_output: Tensor,
-    main_grad: Tensor,
-    bias_grad: Tensor | None,
-    sq_norm: Tensor | None,
-    overwrite: bool,
-    backend: str,
-    sm_margin: int,
-) -> None:
-    shape = _checks.check_operands(input, grad_output, backend, sm_margin)
+def _(input: Tensor, grad_output: Tensor, main_grad: Tensor, *options: Any) -> None:
+    shape = _checks.check_operands(input, grad_output, *options[-2:])
     _checks.check_gradient("main_grad", main_grad, shape, input)
 
 
@@ -60,15 +46,10 @@ def _grouped_wgrad_accumulate(
     backend: str,
     sm_margin: int,
 ) -> None:
+    options: Any = {"overwrite": overwrite, "backend": backend, "sm_margin": sm_margin}
+    main_grad = main_grads[0] if stacked else main_grads
     _grouped.grouped_wgrad_accumulate(
-        input,
-        grad_output,
-        main_grads[0] if stacked else main_grads,
-        offs,
-        overwrite=overwrite,
-        sq_norm=sq_norm,
-        backend=backend,
-        sm_margin=sm_margin,
+        input, grad_output, main_grad, offs, sq_norm=sq_norm, **options
     )
 
 

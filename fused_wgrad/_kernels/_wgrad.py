@@ -64,65 +64,36 @@ def accumulate(
     overwrite: bool = False,
     backend: str = "auto",
     sm_margin: int = 0,
-    *,
-    transposed: bool = False,
-    overwrite_bias: bool | None = None,
 ) -> bool:
     """As `wgrad_accumulate`, but sets `sq_norm` only if the GEMM can. Returns whether it did."""
-    if transposed or overwrite_bias not in (None, overwrite):
-        if bias_grad is not None:
-            _checks.check_gradient("bias_grad", bias_grad, grad_output.shape[-1:], input)
-        factors = (grad_output, input) if transposed else (input, grad_output)
-        has_sum = accumulate(*factors, main_grad, None, sq_norm, overwrite, backend, sm_margin)
-        if bias_grad is not None:
-            _reference.bias_grad(grad_output, bias_grad, bool(overwrite_bias))
-        return has_sum
+    operands, overwrite = (input, grad_output, main_grad), bool(overwrite)
     outcome, fused_bias = _UNSUPPORTED, bias_grad
     module = _extension.if_loaded()
     if module is not None and backend in _CORE_BACKENDS and _checks.is_sm_margin(sm_margin):
-        kernel = _CORE_BACKENDS.index(backend)
-        outcome = module.try_wgrad(
-            input, grad_output, main_grad, bias_grad, sq_norm, bool(overwrite), kernel, sm_margin
-        )
+        chosen = _CORE_BACKENDS.index(backend)
+        outcome = module.try_wgrad(*operands, bias_grad, sq_norm, overwrite, chosen, sm_margin)
     if outcome == _UNSUPPORTED:
-        _checks.check_wgrad(input, grad_output, main_grad, bias_grad, sq_norm, backend, sm_margin)
-        if bias_grad is not None and not (
-            bias_grad.dtype is torch.float32 and bias_grad.is_contiguous()
+        _checks.check_wgrad(*operands, bias_grad, sq_norm, backend, sm_margin)
+        if (
+            bias_grad is None
+            or bias_grad.dtype is not torch.float32
+            or not bias_grad.is_contiguous()
         ):
             fused_bias = None
-        outcome = _multiply(
-            input, grad_output, main_grad, fused_bias, sq_norm, overwrite, backend, sm_margin
-        )
+        if (kernel := choose_kernel(*operands, backend)) is not None:
+            module = _extension.load()
+            outcome = module.wgrad(*operands, fused_bias, sq_norm, overwrite, kernel, sm_margin)
+            if outcome == _UNSUPPORTED and backend != "auto":
+                raise refusal(backend, *operands)
+            if outcome == _UNSUPPORTED:
+                _warn_of_no_algorithm()
+    if outcome == _UNSUPPORTED:
+        with torch.no_grad():
+            _reference.wgrad(*operands, overwrite)
     if bias_grad is not None and (fused_bias is None or outcome != _WITH_EXTRAS):
         with torch.no_grad():
             _reference.bias_grad(grad_output, bias_grad, overwrite)
     return outcome == _WITH_EXTRAS
-
-
-def _multiply(
-    input: Tensor,
-    grad_output: Tensor,
-    main_grad: Tensor,
-    bias_grad: Tensor | None,
-    sq_norm: Tensor | None,
-    overwrite: bool,
-    backend: str,
-    sm_margin: int,
-) -> int:
-    """Updates `main_grad` by one means or another, and returns the outcome."""
-    kernel = choose_kernel(input, grad_output, main_grad, backend)
-    if kernel is not None:
-        outcome = _extension.load().wgrad(
-            input, grad_output, main_grad, bias_grad, sq_norm, bool(overwrite), kernel, sm_margin
-        )
-        if outcome != _UNSUPPORTED:
-            return outcome
-        if backend != "auto":
-            raise refusal(backend, input, grad_output, main_grad)
-        _warn_of_no_algorithm()
-    with torch.no_grad():
-        _reference.wgrad(input, grad_output, main_grad, overwrite)
-    return _PRODUCT_ONLY
 
 
 def choose_kernel(
@@ -162,5 +133,5 @@ def _warn_of_no_algorithm() -> None:
         "fused_wgrad: the GEMM library has no algorithm for one of the weight gradients. Such "
         "gradients are still accumulated, more slowly, by torch's own GEMM.",
         RuntimeWarning,
-        stacklevel=5,
+        stacklevel=4,
     )

@@ -16,12 +16,8 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._build._extension import PLAIN_TYPES
-from .._kernels import _reference, _wgrad
-from . import _compiled
-from ._autocast import autocast_operands
-from ._calls import is_compiled_call, is_eager_pass, not_a_view
-from ._destination import Destination, if_trained
-from ._linear import can_fuse, linear
+from ._calls import is_compiled_call, is_eager
+from ._linear import affine, linear
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -31,7 +27,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     @wraps(nn.MultiheadAttention.forward, assigned=("__doc__",))
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         forward: Callable[..., Any] = nn.MultiheadAttention.forward
-        if is_eager_pass():
+        if is_eager() and torch.is_grad_enabled():
             forward = _fused_forward()  # anew, since others replace F's functions at any time
         elif self._fuses_compiled and is_compiled_call(self.out_proj.weight, self.out_proj.weight):
             forward = _traced_forward
@@ -97,57 +93,8 @@ def _project_packed(
     return [part.contiguous() for part in parts]
 
 
-def _linear_rows(
-    input: Tensor, weight: Tensor, bias: Tensor | None, start: int, end: int
-) -> Tensor:
-    if weight.requires_grad and is_compiled_call(input, weight, bias):
-        return _compiled_rows(input, weight, bias, start, end)
-    if can_fuse(input, weight, bias):
-        return internals.for_split_backward(_fused_rows(input, weight, bias, start, end))
-    return F.linear(input, weight[start:end], None if bias is None else bias[start:end])
+def _linear_rows(input: Tensor, weight: Tensor, bias: Tensor | None, *rows: int) -> Tensor:
+    return affine(input, weight, bias, False, True, list(rows))
 
 
-def _fused_rows(input: Tensor, weight: Tensor, bias: Tensor | None, start: int, end: int) -> Tensor:
-    input, operand = autocast_operands(input, weight)
-    return _FusedRows.apply(input, operand[start:end], weight, bias, start, end)
-
-
-_compiled_rows = _compiled.forward_operator("linear_rows", _fused_rows)
 _traced_forward = _fused_forward()
-
-
-class _FusedRows(torch.autograd.Function):
-    """`linear(input, weight[start:end], bias[start:end])`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Any, start: int, end: int
-    ) -> Tensor:
-        ctx.save_for_backward(input, operand)
-        ctx.layer = weight, if_trained(bias), start, end
-        return not_a_view(F.linear(input, operand, None if bias is None else bias[start:end]))
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (input, operand), (weight, bias, start, end) = ctx.saved_tensors, ctx.layer
-        if torch.is_grad_enabled():  # double backward must reach the weight
-            operand = weight[start:end].to(operand.dtype)
-        grad_input = grad_output @ operand if ctx.needs_input_grad[0] else None
-        gradients = _rows_gradients(weight, bias, input, grad_output, start, end)
-        return grad_input, None, *gradients, None, None
-
-
-@_compiled.backward_operator("linear_rows_backward")
-def _rows_gradients(
-    weight: Tensor, bias: Tensor | None, input: Tensor, grad_output: Tensor, start: int, end: int
-) -> _compiled.Gradients:
-    margins = start, len(weight) - end
-    with Destination(weight, grad_output) as to_weight, Destination(bias, grad_output) as to_bias:
-        to_weight.add_with(
-            lambda buffer, *_: _wgrad.accumulate(input, grad_output, buffer[start:end]),
-            lambda dtype: F.pad(_reference.product(input, grad_output, dtype), (0, 0, *margins)),
-            partial=True,
-        )
-        if to_bias.wanted:
-            to_bias.add(F.pad(_reference.column_sums(grad_output), margins))
-    return to_weight.result, to_bias.result

@@ -1,6 +1,6 @@
 """What the autograd extension, csrc/autograd, asks of Python during backward."""
 
-import torch
+# ruff: noqa: F401
 from torch import Tensor
 
 from .._grads._routes import listeners as observers
@@ -11,19 +11,8 @@ from ._embedding import embedding_gradients
 from ._linear import linear_gradients
 from ._slot import commit_main_grad, open_main_grad
 
-__all__ = [
-    "commit_main_grad",
-    "embedding_gradients",
-    "linear_gradients",
-    "observers",
-    "open_main_grad",
-    "order_streams",
-    "refuse_double_backward",
-    "wgrad",
-]
-
 
 def refuse_double_backward(gradient: Tensor) -> Tensor:
     """As torch does for a compiled graph's own results. A bare one would count as a constant."""
-    message = f"torch.compile does not support double backward (torch {torch.__version__})"
+    message = "torch.compile does not support double backward"
     return delayed_error(message, 1)(gradient.detach().requires_grad_())

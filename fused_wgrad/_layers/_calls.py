@@ -17,28 +17,25 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_eager_call(input: Tensor, weight: Tensor) -> bool:
-    """In an eager pass, and on plain tensors."""
-    return is_eager_pass() and is_plain(input) and is_plain(weight) and not input.is_nested
+    """A plain call that autograd records."""
+    return torch.is_grad_enabled() and is_plain_call(input, weight)
 
 
-def is_eager_pass() -> bool:
-    """Eager, and recorded for reverse mode alone."""
+def is_plain_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Eager, and on plain tensors, whether gradients are on or off."""
+    are_plain = is_eager() and is_plain(input) and is_plain(weight) and not input.is_nested
+    return are_plain and (bias is None or is_plain(bias))
+
+
+def is_eager() -> bool:
+    """Not traced or transformed, nor recorded for forward mode."""
     return (
         not torch.compiler.is_dynamo_compiling()
-        and torch.is_grad_enabled()
         and internals.allow_fusing()
         and not internals.in_functorch()
         and not internals.in_forward_mode()
         and not internals.in_jit_trace()
     )
-
-
-def is_plain_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """`is_eager_call`, whether gradients are on or off: for a layer with a forward of our own."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    with torch.enable_grad():
-        return is_eager_call(input, weight) and (bias is None or is_plain(bias))
 
 
 def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -70,6 +67,5 @@ def not_a_view(output: Tensor) -> Tensor:
 
 
 # Called from code that Dynamo has given up on, they must not be compiled by themselves.
-internals.hide_from_dynamo(is_eager_call)
-internals.hide_from_dynamo(is_plain_call)
-internals.hide_from_dynamo(is_compiled_call)
+for _question in (is_eager_call, is_plain_call, is_eager, is_compiled_call, is_compiled_pass):
+    internals.hide_from_dynamo(_question)

@@ -92,24 +92,25 @@ class Destination:
         if input.dim() != grad_output.dim():
             input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
 
+        factors = (grad_output, input) if transposed else (input, grad_output)
+
         def kernel(buffer: Tensor, overwrite: bool, sq_norm: Tensor | None) -> bool:
             nonlocal bias
+            sums = None  # the GEMM can take them on the way, if it treats both buffers alike
+            if (
+                bias
+                and bias._buffer is not None
+                and bias._overwrite == overwrite
+                and not transposed
+            ):
+                sums = bias._buffer
             has_sum = _wgrad.accumulate(
-                input,
-                grad_output,
-                buffer,
-                None if bias is None else bias._buffer,
-                sq_norm,
-                overwrite,
-                sm_margin=sm_margin,
-                transposed=transposed,
-                overwrite_bias=bias is not None and bias._overwrite,
+                *factors, buffer, sums, sq_norm, overwrite, "auto", sm_margin
             )
-            if bias is not None and bias._buffer is not None:
+            if bias and sums is not None:
                 bias._overwrite, bias._written, bias = False, True, None
             return has_sum
 
-        factors = (grad_output, input) if transposed else (input, grad_output)
         self.add_with(kernel, lambda dtype: _reference.product(*factors, dtype))
         if bias is not None and bias.wanted:
             bias.add(_reference.column_sums(grad_output))

@@ -138,24 +138,18 @@ def grouped_affine(
         fuses = fuse_compiled and is_compiled_call(input, weight, bias)
         return _compiled_grouped_linear(input, weight, offs, bias, transposed, fuses)
     if is_plain_call(input, weight, bias) or _extension.is_traced(input):
-        return for_split_backward(_fused(input, weight, offs, bias, transposed, False))
+        operands = autocast_operands(input, weight)
+        return for_split_backward(_apply_fused(*operands, weight, offs, bias, transposed, False))
     return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
-
-
-def _fused(
-    input: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, transposed: bool, fuses: bool
-) -> Tensor:
-    """`fuses` says whether a compiled backward may add in place."""
-    input, operand = autocast_operands(input, weight)
-    return _apply_fused(input, operand, weight, offs, bias, transposed, fuses)
 
 
 def _fused_in_graph(
     input: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, transposed: bool, fuses: bool
 ) -> Tensor:
+    """`fuses` says whether the compiled backward may add in place."""
     if not _extension.is_traced(input):  # backend="eager"
         offs = _grouped_mm.checked_safe_offsets(offs, input)
-    return _fused(input, weight, offs, bias, transposed, fuses)
+    return _apply_fused(*autocast_operands(input, weight), weight, offs, bias, transposed, fuses)
 
 
 _compiled_grouped_linear = _compiled.forward_operator("grouped_linear", _fused_in_graph)

@@ -9,19 +9,19 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch_internals as internals
 from .._build import _autograd, _extension
-from .._kernels import _reference
+from .._kernels import _reference, _wgrad
 from .._norms._sharding import is_dtensor
 from . import _compiled
 from ._autocast import autocast_operands
 from ._calls import (
     is_compiled_call,
     is_compiled_pass,
+    is_eager,
     is_eager_call,
-    is_eager_pass,
     is_plain,
     not_a_view,
 )
-from ._destination import if_trained, parameter_gradients
+from ._destination import Destination, if_trained, parameter_gradients
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
@@ -62,23 +62,35 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def affine(
-    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, fuse_compiled: bool
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    fuse_compiled: bool,
+    rows: list[int] | None = None,
 ) -> Tensor:
-    """`linear`, with `convert`'s option. A `transposed` weight is `(in, out)`."""
+    """`linear`, with `convert`'s option. A `transposed` weight is `(in, out)`.
+
+    `rows` are the start and the end of the output features to use, as attention's projections do.
+    """
     if is_dynamo_compiling():
         if fuse_compiled and _can_fuse_compiled(input, weight, bias, transposed):
-            return _compiled_linear(input, weight, bias, transposed)
-    elif (module := _autograd.module) and (
-        output := module.try_linear(input, weight, bias, transposed)
-    ) is not None:
+            return _compiled_linear(input, weight, bias, transposed, rows)
+    elif (
+        (module := _autograd.module)
+        and not rows
+        and (output := module.try_linear(input, weight, bias, transposed)) is not None
+    ):
         return output
     elif isinstance(weight, Tensor) and (  # not while torch.fx traces
         can_fuse(input, weight, bias, transposed)
-        or (is_eager_pass() and _can_fuse_shards(input, weight, bias))
+        or (is_eager() and torch.is_grad_enabled() and _can_fuse_shards(input, weight, bias))
     ):
         if _autograd.module is None and _autograd.load() is not None:
-            return affine(input, weight, bias, transposed, fuse_compiled)
-        return internals.for_split_backward(_fused(input, weight, bias, transposed))
+            return affine(input, weight, bias, transposed, fuse_compiled, rows)
+        return internals.for_split_backward(_fused(input, weight, bias, transposed, rows))
+    if rows:
+        weight, bias = _part(weight, rows), None if bias is None else _part(bias, rows)
     return F.linear(input, weight.t() if transposed else weight, bias)
 
 
@@ -86,13 +98,18 @@ def affine(
 internals.hide_from_dynamo(affine)
 
 
-def _fused(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+def _part(tensor: Tensor, rows: list[int] | None) -> Tensor:
+    return tensor[rows[0] : rows[1]] if rows else tensor
+
+
+def _fused(
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, rows: list[int] | None
+) -> Tensor:
     input, operand = autocast_operands(input, weight)
-    if transposed:
-        operand = operand.t()
+    operand = operand.t() if transposed else _part(operand, rows)
     saves_first = internals.packs_saved_tensors() and not _extension.is_traced(weight)
     saver = _SaveFirst.apply(input, operand, weight) if saves_first else None
-    return _apply_fused(input, operand, weight, bias, saver, transposed)
+    return _apply_fused(input, operand, weight, bias, saver, (transposed, rows))
 
 
 _compiled_linear = _compiled.forward_operator("linear", _fused)
@@ -160,30 +177,40 @@ class _FusedLinear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         saver: Tensor | None,
-        transposed: bool,
+        layout: tuple[bool, list[int] | None],
     ) -> Tensor:
         if saver is None:
             ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
-        ctx.layer = weight, if_trained(bias), transposed, saver is not None
+        ctx.layer = weight, if_trained(bias), *layout, saver is not None
         ctx.set_materialize_grads(False)
-        return not_a_view(F.linear(input, operand, None if bias is None else bias.detach()))
+        return not_a_view(
+            F.linear(input, operand, None if bias is None else _part(bias.detach(), layout[1]))
+        )
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
             return None, None, None, None, None, None
-        weight, bias, transposed, has_saver = ctx.layer
+        weight, bias, transposed, rows, has_saver = ctx.layer
         input, operand = (ctx.next_functions[-1][0] if has_saver else ctx).saved_tensors
         grad_input = None
         if operand is not None:
             if torch.is_grad_enabled():  # double backward must reach the weight
-                operand = (weight.t() if transposed else weight).to(operand.dtype)
+                operand = (weight.t() if transposed else _part(weight, rows)).to(operand.dtype)
             if not grad_output.is_contiguous():  # both products would copy it
                 grad_output = _reference.as_rows(grad_output)
                 grad_input = grad_output.mm(operand).view(input.shape)
                 input = _reference.as_rows(input)
             else:
                 grad_input = grad_output.matmul(operand)
+        if rows:
+            return (
+                grad_input,
+                None,
+                *_rows_gradients(weight, bias, input, grad_output, *rows),
+                None,
+                None,
+            )
         gradients = linear_gradients
         if is_dtensor(weight):
             from ._dtensor import linear_gradients as gradients
@@ -200,3 +227,19 @@ def linear_gradients(
     weight: Tensor | None, bias: Tensor | None, input: Tensor, grad_output: Tensor, transposed: bool
 ) -> _compiled.Gradients:
     return parameter_gradients(weight, bias, input, grad_output, transposed)
+
+
+@_compiled.backward_operator("linear_rows_backward")
+def _rows_gradients(
+    weight: Tensor, bias: Tensor | None, input: Tensor, grad_output: Tensor, start: int, end: int
+) -> _compiled.Gradients:
+    margins = start, len(weight) - end
+    with Destination(weight, grad_output) as to_weight, Destination(bias, grad_output) as to_bias:
+        to_weight.add_with(
+            lambda buffer, *_: _wgrad.accumulate(input, grad_output, buffer[start:end]),
+            lambda dtype: F.pad(_reference.product(input, grad_output, dtype), (0, 0, *margins)),
+            partial=True,
+        )
+        if to_bias.wanted:
+            to_bias.add(F.pad(_reference.column_sums(grad_output), margins))
+    return to_weight.result, to_bias.result
