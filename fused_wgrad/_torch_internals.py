@@ -120,9 +120,19 @@ def in_export() -> bool:
     return torch.compiler.is_exporting()
 
 
+def saved_tensor_hooks() -> Any:
+    """The innermost pair that checkpointing or offloading has set, or None."""
+    return _saved_tensor_hooks(False)
+
+
 def packs_saved_tensors() -> bool:
-    """Whether checkpointing or offloading has hooked the tensors that autograd saves."""
     return _saved_tensor_hooks(False) is not None
+
+
+def in_make_fx() -> bool:
+    """It traces real tensors, and would not record a kernel."""
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(tracing and dispatch_mode_count() and tracing.get_proxy_mode())
 
 
 _COMPILED_AUTOGRAD = "torch._dynamo.compiled_autograd"
@@ -167,19 +177,18 @@ def load_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._load_state_dict_post_hooks
 
 
-# A module's call, hooks included, goes through this method. `fuse_loss` puts a head's off.
+# A module's call, hooks included, goes through this method. `fuse_loss` defers a head's.
 MODULE_CALL = "_call_impl"
 _find(f"nn.Module.{MODULE_CALL}")
 
 
-def result_hooks(module: torch.nn.Module) -> list[Any]:
-    """Those that are shown the module's result, or its gradient."""
-    kinds = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [hook for hooks in kinds for hook in hooks.values()]
+_HOOK_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-def has_call_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or result_hooks(module))
+def call_hooks(module: torch.nn.Module) -> list[Any]:
+    """Every hook that a call of the module runs or sets up, the global ones included."""
+    own, shared = vars(module), vars(torch.nn.modules.module)
+    return [h for k in _HOOK_KINDS for h in (*own[k].values(), *shared["_global" + k].values())]
 
 
 # The functions of torch.nn.functional in which attention calls `linear`, besides its own.

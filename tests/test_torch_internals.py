@@ -73,6 +73,7 @@ def test_compiled_autograd_is_noticed():
         ("dispatch_mode_count", lambda: FlopCounterMode(display=False)),
         ("in_forward_mode", torch.autograd.forward_ad.dual_level),
         ("packs_saved_tensors", save_on_cpu),
+        ("saved_tensor_hooks", save_on_cpu),
     ],
 )
 def test_a_context_is_noticed(name, context):
@@ -147,13 +148,13 @@ def test_a_parent_casts_a_child_through_one_method():
 
 def test_a_modules_call_goes_through_one_method_and_its_hooks_are_listed():
     layer = nn.Linear(1, 1)
-    assert not internals.has_call_hooks(layer)
+    assert not internals.call_hooks(layer)
     layer.register_forward_pre_hook(divmod)
-    assert internals.has_call_hooks(layer) and not internals.result_hooks(layer)
     layer.register_forward_hook(print)
     layer.register_full_backward_pre_hook(repr)
     layer.register_full_backward_hook(abs)
-    assert internals.result_hooks(layer) == [print, repr, abs]
+    with nn.modules.module.register_module_forward_hook(len):
+        assert internals.call_hooks(layer) == [divmod, print, len, repr, abs]
     vars(layer)[internals.MODULE_CALL] = str
     assert layer(1) == "1"
 

@@ -1,5 +1,6 @@
 // Forward gives each token a block, which reads the row once and keeps a running maximum and sum.
-// Backward gives each block a stretch of one row, and writes it where it was read.
+// Backward gives each block a stretch of one row, which it reads once and writes once.
+// Rows may start at any address: see Row.
 #undef NDEBUG  // a bad target must be loud in every build
 #include "cross_entropy.h"
 
@@ -19,6 +20,24 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kVectorsInFlight = 4;
 constexpr int kVectorsInStretch = kThreads * kVectorsInFlight;
 
+__device__ void fail_on_bad_target() {
+#ifdef FUSED_WGRAD_ROCM
+  __builtin_trap();  // assert needs hostcall, which fails every launch without PCIe atomics
+#else
+  assert(false && "cross-entropy: a target is out of bounds");
+#endif
+}
+
+// Never fused with what follows, so that every use of a logit sees the same rounding.
+__device__ float rounded_product(float a, float b) {
+#ifdef FUSED_WGRAD_ROCM
+#pragma clang fp contract(off)  // HIP's __fmul_rn is a plain product, which clang may fuse
+  return a * b;
+#else
+  return __fmul_rn(a, b);
+#endif
+}
+
 // A logit as the softmax sees it, and the slope of that map.
 struct Activated {
   float value, slope;
@@ -28,10 +47,9 @@ template <bool kCapped>
 __device__ Activated activate(float logit, float scale, float cap) {
   if constexpr (kCapped) {
     const float squashed = tanhf(logit * (scale / cap));
-    return {cap * squashed, scale * (1.0f - squashed * squashed)};
+    return {rounded_product(cap, squashed), scale * (1.0f - squashed * squashed)};
   } else {
-    // Never fused with what follows, so that every use sees the same rounding.
-    return {__fmul_rn(logit, scale), scale};
+    return {rounded_product(logit, scale), scale};
   }
 }
 
@@ -61,23 +79,31 @@ __device__ T* row_of(const Matrix& logits, int64_t token) {
   return static_cast<T*>(logits.data) + token * logits.row_stride;
 }
 
-// How many of a vector's elements are logits, and not padding or past the row.
+// A token's logits: aligned vectors, and the few scalars before and after them.
 template <typename T>
-__device__ int logits_in_vector(int64_t vector, int64_t classes) {
-  const int64_t left = classes - vector * Vector<T>::kSize;
-  return left <= 0 ? 0 : left < Vector<T>::kSize ? static_cast<int>(left) : Vector<T>::kSize;
-}
+struct Row {
+  static constexpr int kSize = Vector<T>::kSize;
+  const T* data;
+  int head;  // the scalars before the first vector
+  int64_t vectors;
 
-template <typename T>
-__device__ void load_stretch(const T* row, int64_t first, int64_t classes,
-                             uint4 (&loaded)[kVectorsInFlight]) {
-#pragma unroll
-  for (int i = 0; i < kVectorsInFlight; ++i) {
-    const int64_t vector = first + i * kThreads;
-    loaded[i] =
-        vector * Vector<T>::kSize < classes ? reinterpret_cast<const uint4*>(row)[vector] : uint4{};
+  __device__ Row(const Matrix& logits, int64_t token) : data(row_of<T>(logits, token)) {
+    const int misalignment = reinterpret_cast<uintptr_t>(data) % kVectorBytes / sizeof(T);
+    head = (kSize - misalignment) % kSize;
+    vectors = logits.columns > head ? (logits.columns - head) / kSize : 0;
   }
-}
+
+  // The class of the i-th scalar. It is past the row if there are not so many.
+  __device__ int64_t class_of_scalar(int i) const { return i < head ? i : i + vectors * kSize; }
+
+  __device__ void load_stretch(int64_t first, uint4 (&loaded)[kVectorsInFlight]) const {
+#pragma unroll
+    for (int i = 0; i < kVectorsInFlight; ++i) {
+      const int64_t index = first + i * kThreads;
+      loaded[i] = index < vectors ? reinterpret_cast<const uint4*>(data + head)[index] : uint4{};
+    }
+  }
+};
 
 template <typename T, bool kCapped>
 __global__ __launch_bounds__(kThreads) void token_losses(CrossEntropyProblem problem,
@@ -90,29 +116,34 @@ __global__ __launch_bounds__(kThreads) void token_losses(CrossEntropyProblem pro
   const bool ignored = target == problem.ignore_index;
   if (ignored || target < 0 || target >= classes) {
     if (threadIdx.x == 0) {
-      assert(ignored && "linear_cross_entropy: a target is out of bounds");
+      if (!ignored) fail_on_bad_target();
       losses[token] = normalizers[0] = normalizers[1] = ignored ? 0.0f : NAN;
     }
     return;
   }
 
-  const T* row = row_of<T>(problem.logits, token);
+  const Row<T> row(problem.logits, token);
   const auto value_of = [&](T logit) {
     return activate<kCapped>(static_cast<float>(logit), problem.scale, problem.cap).value;
   };
   Summary summary = kNothing;
-  for (int64_t first = threadIdx.x; first * kSize < classes; first += kVectorsInStretch) {
+  if (const int64_t column = row.class_of_scalar(threadIdx.x); column < classes) {
+    summary.total = value_of(row.data[column]);
+    summary.raise_maximum(summary.total);
+    summary.exponentials = __expf(summary.total - summary.maximum);
+  }
+  for (int64_t first = threadIdx.x; first < row.vectors; first += kVectorsInStretch) {
     uint4 loaded[kVectorsInFlight];
-    load_stretch(row, first, classes, loaded);
+    row.load_stretch(first, loaded);
 #pragma unroll
     for (int i = 0; i < kVectorsInFlight; ++i) {
+      if (first + i * kThreads >= row.vectors) break;
       const Vector<T> vector = unpack<T>(loaded[i]);
-      const int count = logits_in_vector<T>(first + i * kThreads, classes);
       float values[kSize], largest = -FLT_MAX, exponentials = 0.0f, total = 0.0f;
 #pragma unroll
       for (int j = 0; j < kSize; ++j) {
-        values[j] = j < count ? value_of(vector.values[j]) : -INFINITY;
-        total += j < count ? values[j] : 0.0f;
+        values[j] = value_of(vector.values[j]);
+        total += values[j];
         largest = fmaxf(largest, values[j]);
       }
       summary.raise_maximum(largest);
@@ -133,7 +164,7 @@ __global__ __launch_bounds__(kThreads) void token_losses(CrossEntropyProblem pro
   if (threadIdx.x != 0) return;
 
   const float log_sum = logf(summary.exponentials), smoothing = problem.label_smoothing;
-  float loss = (summary.maximum - value_of(row[target])) + log_sum;
+  float loss = (summary.maximum - value_of(row.data[target])) + log_sum;
   if (smoothing > 0.0f) {
     const float of_any_class = (summary.maximum - summary.total / classes) + log_sum;
     loss = (1.0f - smoothing) * loss + smoothing * of_any_class;
@@ -143,40 +174,73 @@ __global__ __launch_bounds__(kThreads) void token_losses(CrossEntropyProblem pro
   normalizers[1] = log_sum;
 }
 
+// One block.
+__global__ __launch_bounds__(kThreads) void mean_of_losses(MeanLossProblem problem) {
+  double total = 0, count = 0;
+#pragma unroll 8
+  for (int64_t token = threadIdx.x; token < problem.tokens; token += kThreads) {
+    total += problem.losses[token];
+    count += problem.targets[token] != problem.ignore_index;
+  }
+  total = block_reduce(total, Sum{});
+  __syncthreads();  // the second reduction reuses the first's shared memory
+  count = block_reduce(count, Sum{});
+  if (threadIdx.x != 0) return;
+  *problem.mean = static_cast<float>(total / count);
+  *problem.count = static_cast<float>(count);
+}
+
 template <typename T, bool kCapped>
 __global__ __launch_bounds__(kThreads) void logit_gradients(CrossEntropyProblem problem,
-                                                            const float* grad_losses,
-                                                            int64_t stride, unsigned stretches) {
+                                                            LossGradients gradients,
+                                                            unsigned stretches) {
   constexpr int kSize = Vector<T>::kSize;
   const int64_t token = blockIdx.x / stretches, classes = problem.logits.columns;
-  const int64_t first = int64_t{blockIdx.x % stretches} * kVectorsInStretch + threadIdx.x;
-  T* row = row_of<T>(problem.logits, token);
+  const unsigned stretch = blockIdx.x % stretches;
+  const int64_t first = int64_t{stretch} * kVectorsInStretch + threadIdx.x;
+  const Row<T> row(problem.logits, token);
   uint4 loaded[kVectorsInFlight];
-  load_stretch(row, first, classes, loaded);
+  row.load_stretch(first, loaded);
 
   const int64_t target = problem.targets[token];
   const bool ignored = target == problem.ignore_index;
   const float maximum = problem.normalizers[2 * token];
   const float log_sum = problem.normalizers[2 * token + 1];
-  const float grad_loss = grad_losses[token * stride];
+  float grad_loss = gradients.losses[token * gradients.stride];
+  if (gradients.count != nullptr) grad_loss /= *gradients.count;
   const float of_any_class = problem.label_smoothing / classes;
   const float of_target = 1.0f - problem.label_smoothing + of_any_class;
+  const auto gradient_of = [&](T raw, bool is_target) {
+    const Activated logit = activate<kCapped>(static_cast<float>(raw), problem.scale, problem.cap);
+    const float probability = __expf((logit.value - maximum) - log_sum);
+    const float wanted = is_target ? of_target : of_any_class;
+    // Not a product with zero: with every token ignored, a mean's grad_loss is infinite.
+    return static_cast<T>(ignored ? 0.0f : (probability - wanted) * (logit.slope * grad_loss));
+  };
+
+  T* out = row_of<T>(gradients.logits, token);
+  // Only the gradient of a view can be aligned otherwise than the logits.
+  const bool is_aligned = reinterpret_cast<uintptr_t>(out + row.head) % kVectorBytes == 0;
 #pragma unroll
   for (int i = 0; i < kVectorsInFlight; ++i) {
-    const int64_t index = first + i * kThreads;
-    if (index * kSize >= classes) break;
-    const int target_place = target / kSize == index ? static_cast<int>(target % kSize) : -1;
+    const int64_t index = first + i * kThreads, column = row.head + index * kSize;
+    if (index >= row.vectors) break;
+    const bool has_target = column <= target && target < column + kSize;
+    const int target_place = has_target ? static_cast<int>(target - column) : -1;
     Vector<T> vector = unpack<T>(loaded[i]);
 #pragma unroll
     for (int j = 0; j < kSize; ++j) {
-      const Activated logit =
-          activate<kCapped>(static_cast<float>(vector.values[j]), problem.scale, problem.cap);
-      const float probability = __expf((logit.value - maximum) - log_sum);
-      const float wanted = j == target_place ? of_target : of_any_class;
-      vector.values[j] = static_cast<T>((probability - wanted) * (logit.slope * grad_loss));
+      vector.values[j] = gradient_of(vector.values[j], j == target_place);
     }
-    // With every token ignored, a mean's grad_loss is infinite.
-    reinterpret_cast<uint4*>(row)[index] = ignored ? uint4{} : pack(vector);
+    if (is_aligned) {
+      reinterpret_cast<uint4*>(out + row.head)[index] = pack(vector);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) out[column + j] = vector.values[j];
+    }
+  }
+  if (const int64_t column = row.class_of_scalar(threadIdx.x); stretch == 0 && column < classes) {
+    out[column] = gradient_of(row.data[column], column == target);
   }
 }
 
@@ -211,15 +275,22 @@ void cross_entropy(const CrossEntropyProblem& problem, float* losses, const Cont
   });
 }
 
-void cross_entropy_backward(const CrossEntropyProblem& problem, const float* grad_losses,
-                            int64_t stride, const Context& context) {
+void mean_loss(const MeanLossProblem& problem, const Context& context) {
+  mean_of_losses<<<1, kThreads, 0, context.stream>>>(problem);
+  GPU_CHECK(GPU(GetLastError)());
+}
+
+void cross_entropy_backward(const CrossEntropyProblem& problem, const LossGradients& gradients,
+                            const Context& context) {
   const int64_t row_bytes = problem.logits.columns * size_of(problem.logits.dtype);
   const unsigned stretches = ceil_div(row_bytes, kVectorsInStretch * kVectorBytes);
   const auto launch = [&](auto element, auto capped, const auto& part, int64_t first) {
     const unsigned blocks = part.logits.rows * stretches;
+    LossGradients of_part = gradients;
+    of_part.losses += first * gradients.stride;
+    of_part.logits = gradients.logits.row_range(first, part.logits.rows);
     logit_gradients<decltype(element), decltype(capped)::value>
-        <<<blocks, kThreads, 0, context.stream>>>(part, grad_losses + first * stride, stride,
-                                                  stretches);
+        <<<blocks, kThreads, 0, context.stream>>>(part, of_part, stretches);
   };
   for_each_grid(problem, stretches, launch);
 }

@@ -10,13 +10,16 @@ namespace {
 // As _kernels/_cross_entropy.py's Formula: ignore_index, label_smoothing, scale and cap.
 using Formula = std::tuple<int64_t, float, float, float>;
 
+Tensor with_dense_rows(const Tensor& logits) {
+  return logits.stride(1) == 1 && !logits.is_neg() ? logits : logits.resolve_neg().contiguous();
+}
+
 CrossEntropyProblem loss_problem(const Tensor& logits, const Tensor& targets,
                                  const Tensor& normalizers, const Formula& formula) {
-  const Matrix matrix = matrix_of(logits);
-  TORCH_CHECK(matrix.has_aligned_rows() && targets.is_contiguous() && normalizers.is_contiguous(),
-              "the loss needs aligned logits, and contiguous targets and normalizers");
+  TORCH_CHECK(targets.is_contiguous() && normalizers.is_contiguous(),
+              "the loss needs contiguous targets and normalizers");
   const auto [ignore_index, label_smoothing, scale, cap] = formula;
-  return {matrix,
+  return {matrix_of(logits),
           targets.const_data_ptr<int64_t>(),
           normalizers.data_ptr<float>(),
           ignore_index,
@@ -28,16 +31,33 @@ CrossEntropyProblem loss_problem(const Tensor& logits, const Tensor& targets,
 void bound_cross_entropy(const Tensor& logits, const Tensor& targets, const Tensor& normalizers,
                          const Tensor& losses, const Formula& formula) {
   const Call call(logits.device());
-  cross_entropy(loss_problem(logits, targets, normalizers, formula), losses.data_ptr<float>(),
+  const Tensor rows = with_dense_rows(logits);
+  cross_entropy(loss_problem(rows, targets, normalizers, formula), losses.data_ptr<float>(),
                 call.context);
 }
 
+std::tuple<Tensor, Tensor> bound_mean_loss(const Tensor& losses, const Tensor& targets,
+                                           int64_t ignore_index) {
+  const Call call(losses.device());
+  const Tensor mean = at::empty({}, losses.options()), count = at::empty({}, losses.options());
+  mean_loss({losses.const_data_ptr<float>(), targets.const_data_ptr<int64_t>(), losses.numel(),
+             ignore_index, mean.data_ptr<float>(), count.data_ptr<float>()},
+            call.context);
+  return {mean, count};
+}
+
+// `grad_losses` has an element for each token, or no dimension.
 void bound_cross_entropy_backward(const Tensor& logits, const Tensor& targets,
                                   const Tensor& normalizers, const Tensor& grad_losses,
-                                  const Formula& formula) {
+                                  const Formula& formula, const Tensor& out,
+                                  const MaybeTensor& count) {
   const Call call(logits.device());
-  cross_entropy_backward(loss_problem(logits, targets, normalizers, formula),
-                         grad_losses.const_data_ptr<float>(), grad_losses.stride(0), call.context);
+  const Tensor rows = with_dense_rows(logits), factors = grad_losses.resolve_neg();
+  const LossGradients gradients{factors.const_data_ptr<float>(),
+                                factors.dim() == 0 ? 0 : factors.stride(0), pointer<float>(count),
+                                matrix_of(out)};
+  cross_entropy_backward(loss_problem(rows, targets, normalizers, formula), gradients,
+                         call.context);
 }
 
 std::tuple<Tensor, Tensor> sorted_with_order(const Tensor& places, const Context& context) {
@@ -81,6 +101,7 @@ bool add_rows_for_autograd(const Tensor& rows, const Tensor& ids, const Tensor& 
 
 void bind_vocabulary(py::module_& module) {
   module.def("cross_entropy", torch::wrap_pybind_function(bound_cross_entropy));
+  module.def("mean_loss", torch::wrap_pybind_function(bound_mean_loss));
   module.def("cross_entropy_backward", torch::wrap_pybind_function(bound_cross_entropy_backward));
   module.def("add_rows", torch::wrap_pybind_function(bound_add_rows));
   module.def("zero_rows_past", torch::wrap_pybind_function(bound_zero_rows_past));

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._build import _extension
@@ -16,10 +17,11 @@ from .._build._cuda import HOPPER
 from .._build._toolchain import visible_architectures
 from .._convert import convert
 from .._kernels._chunked import chunked_gemm
+from .._kernels._cross_entropy import Formula
 from .._kernels._grouped import grouped_wgrad_accumulate
 from .._kernels._norm import l2_norm, list_norms, segment_l2_norm
 from .._kernels._wgrad import wgrad_accumulate
-from .._layers import linear_cross_entropy
+from .._layers._loss import linear_cross_entropy, logits_loss
 from .._norms._clip import clip_grad_norm_
 from .._optim import AdamW
 
@@ -195,12 +197,15 @@ def _gradient(tensor: Tensor) -> Tensor:
 
 
 def _loss(device: str) -> Results:
-    operands = [_random(device, torch.float32, rows, 24).requires_grad_() for rows in (70, 5003)]
+    """Of a head, and of given logits, whose rows are not aligned."""
+    shapes = (70, 24), (5003, 24), (70, 5003)
+    operands = [_random(device, torch.float32, *shape).requires_grad_() for shape in shapes]
     wide = [_exact(operand.detach()).requires_grad_() for operand in operands]
     target = torch.randint(5003, (70,))
     target[::9] = -100
     loss = linear_cross_entropy(operands[0], operands[1], target.to(device))
-    expected = torch.nn.functional.cross_entropy(wide[0] @ wide[1].T, target)
+    loss = loss + logits_loss(operands[2], target.to(device), "mean", Formula())
+    expected = 2 * F.cross_entropy(torch.cat([wide[0] @ wide[1].T, wide[2]]), target.repeat(2))
     torch.autograd.backward([loss, expected])
     gradients = zip(map(_gradient, operands), map(_gradient, wide), strict=True)
     return [(loss.detach(), expected.detach()), *gradients]

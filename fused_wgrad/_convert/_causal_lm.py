@@ -1,12 +1,12 @@
-"""`fuse_loss`: a Hugging Face causal language model runs its own forward, with its head put off."""
+"""`fuse_loss`: a Hugging Face causal language model runs its own forward, but defers its head."""
 
 import functools
 import inspect
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,15 +15,12 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._grads import _routes
-from .._kernels._cross_entropy import Formula
 from .._layers._calls import is_plain_call
 from .._layers._linear import Linear
-from .._layers._loss import head_loss
-from ._deferred_logits import DeferredLogits, HeadCall
+from ._deferred_logits import HeadCall, call_module, map_logits, shadowed
 from ._kind import LayerKind, Options
 
-# The modules of hooks that pass on a result whatever it is.
-_KNOWN_HOOKS = ("torch.distributed.fsdp.", "fused_wgrad.")
+_FSDP = "torch.distributed.fsdp."
 _DECLINED = "_why_own_loss"  # an attribute of a model that was asked for and not switched
 
 
@@ -110,111 +107,57 @@ def _without_logits(output: Any) -> Any:
     return output
 
 
+def is_defined_in(module: ModuleType, *functions: object) -> bool:
+    """False for what another library has patched in, even under the original's name."""
+    return all(getattr(each, "__globals__", None) is vars(module) for each in functions)
+
+
 def _run_with_fused_loss(model: Any, run: Callable[[], Any]) -> Any:
-    head, name = model.get_output_embeddings(), type(model).__name__
-    if head is not None and internals.MODULE_CALL in vars(head):  # a model around this one has it
+    head = model.get_output_embeddings()
+    if head is None or internals.MODULE_CALL in vars(head):  # a model around this one has it
         return run()
-    obstacle = _obstacle_at_head(model, head) if model.training else "it is in evaluation mode"
-    if obstacle is not None:
-        _routes.remark(f"{name} kept its own loss: {obstacle}.")
-        return run()
-
     calls: list[HeadCall] = []
-    thread = threading.get_ident()
+    obstacle: str | None = "it did not call its head"
+    thread, hooks = threading.get_ident(), internals.saved_tensor_hooks()
 
-    def call_now(*args: Any, **kwargs: Any) -> Any:
-        return getattr(type(head), internals.MODULE_CALL)(head, *args, **kwargs)
-
-    def put_off(*args: Any, **kwargs: Any) -> Any:
+    def defer(*args: Any, **kwargs: Any) -> Any:
+        nonlocal obstacle
         input = args[0] if len(args) == 1 and not kwargs else None
-        is_ours = isinstance(input, Tensor) and threading.get_ident() == thread
-        if not (is_ours and torch.is_grad_enabled() and is_plain_call(args[0], args[0])):
-            return call_now(*args, **kwargs)
-        loss = functools.partial(_loss_of, head, call_now, args[0])
-        calls.append(HeadCall(args[0], head.weight.shape[0], lambda: call_now(input), loss))
-        return calls[-1].logits
+        is_ours = threading.get_ident() == thread and torch.is_grad_enabled()
+        if not (is_ours and isinstance(input, Tensor) and is_plain_call(input, input)):
+            obstacle = "it did not call its head on a plain tensor"
+        elif internals.saved_tensor_hooks() != hooks:  # backward would repeat it, and not defer it
+            obstacle = "its head is checkpointed"
+        elif (obstacle := _obstacle_at_head(model, head)) is None:
+            calls.append(HeadCall(head, input))
+            return calls[-1].logits
+        return call_module(head, *args, **kwargs)
 
     try:
-        with _shadowed(head, internals.MODULE_CALL, put_off):
+        with shadowed(head, internals.MODULE_CALL, defer):
             output = run()
-        for call in calls:
-            if not call.gave_loss:
-                call.compute("the model's output")
-        _routes.remark(f"{name} {_outcome(calls)}.")
-        return _settled(output)
+        for outcome in [call.finish() for call in calls] or [f"kept its own loss: {obstacle}"]:
+            _routes.remark(f"{type(model).__name__} {outcome}.")
+        return map_logits(lambda logits: logits.computed, output)  # None, if nothing needed them
     finally:
         for call in calls:
             call.close()
 
 
-def _obstacle_at_head(model: nn.Module, head: nn.Module | None) -> str | None:
-    if head is None or type(head).forward not in (nn.Linear.forward, Linear.forward):
+def _obstacle_at_head(model: nn.Module, head: nn.Module) -> str | None:
+    if not model.training:
+        return "it is in evaluation mode"
+    if type(head).forward not in (nn.Linear.forward, Linear.forward):
         return f"its head, {type(head).__name__}, is not a plain Linear"
     if "forward" in vars(head):
         return "its head's forward has been replaced"
-    for hook in internals.result_hooks(head):
-        if not getattr(getattr(hook, "func", hook), "__module__", "").startswith(_KNOWN_HOOKS):
+    for hook in internals.call_hooks(head):  # only FSDP's may run late, or twice
+        if not getattr(getattr(hook, "func", hook), "__module__", "").startswith(_FSDP):
             return "its head has a hook"
     if head not in model.children():
         holders = (m for m in model.modules() if m not in (model, head) and head in m.modules())
-        if any(map(internals.result_hooks, holders)):
+        if any(map(internals.call_hooks, holders)):
             return "a module around its head has a hook"
-    if F.cross_entropy.__module__ != F.__name__:
+    if not is_defined_in(F, F.cross_entropy):
         return "another library has replaced torch's cross_entropy"
     return None
-
-
-def _loss_of(
-    head: Any,
-    call: Callable[[Tensor], Tensor],
-    input: Tensor,
-    target: Tensor,
-    reduction: str,
-    formula: Formula,
-) -> Tensor:
-    def loss(input: Tensor) -> Tensor:
-        return head_loss(input, head.weight, head.bias, target, reduction, formula)
-
-    if not internals.has_call_hooks(head):
-        return loss(input)
-
-    # FSDP gathers the weight in these hooks, and again when backward reaches the head's result. It
-    # may also round that result. So it gets a zero, which backward must pass to reach the loss.
-    losses = []
-
-    def forward(input: Tensor) -> Tensor:
-        losses.append(loss(input))
-        return losses[0].reshape(-1)[:0].sum()
-
-    with _shadowed(head, "forward", forward):
-        zero = call(input)
-    return losses[0] + zero.to(losses[0].dtype)
-
-
-@contextmanager
-def _shadowed(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    vars(module)[method] = replacement
-    try:
-        yield
-    finally:
-        vars(module).pop(method, None)
-
-
-def _outcome(calls: list[HeadCall]) -> str:
-    if not calls:
-        return "kept its own loss: it did not call its head on a plain tensor"
-    uses = [call.computed_for for call in calls if call.computed_for is not None]
-    if not any(call.gave_loss for call in calls):
-        return f"kept its own loss: its logits go to {uses[0]}"
-    return f"fused its loss, but also made logits for {uses[0]}" if uses else "fused its loss"
-
-
-def _settled(output: Any) -> Any:
-    """With the logits if they were computed, and otherwise with None."""
-    if isinstance(output, DeferredLogits):
-        return output.computed
-    if type(output) in (tuple, list):
-        return type(output)(map(_settled, output))
-    if isinstance(output, dict) and any(isinstance(v, DeferredLogits) for v in output.values()):
-        return type(output)(**{name: _settled(value) for name, value in output.items()})
-    return output

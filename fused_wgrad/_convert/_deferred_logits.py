@@ -7,19 +7,19 @@ on as stock would. So the loss is the model's own, though we know nothing of the
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._kernels._cross_entropy import Formula, loss_dtype
 from .._layers._autocast import autocast_dtype, compute_dtype
-
-# Takes the flattened target, the reduction and the formula.
-FusedLoss = Callable[[Tensor, str, Formula], Tensor]
+from .._layers._destination import is_plain
+from .._layers._linear import linear
+from .._layers._loss import head_loss
 
 
 class _Form(NamedTuple):
@@ -31,49 +31,105 @@ class _Form(NamedTuple):
     outer: float = 0.0
 
 
-class HeadCall:
-    """One call of a head, put off. `logits` stands for its result."""
+def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """With its hooks, even while its calls are deferred."""
+    return getattr(type(module), internals.MODULE_CALL)(module, *args, **kwargs)
 
-    def __init__(
-        self, input: Tensor, classes: int, run: Callable[[], Tensor], loss: FusedLoss
-    ) -> None:
-        self.device, self._run, self._loss = input.device, run, loss
-        self._autocast = autocast_dtype(input)
-        self.is_open, self.gave_loss = True, False
-        self.computed_for: str | None = None  # the use that needed the logits themselves
-        self._steps: list[tuple[DeferredLogits, Callable[[], Tensor]]] = []
-        self.logits = self.defer(_Form((*input.shape[:-1], classes), compute_dtype(input)), run)
+
+@contextlib.contextmanager
+def shadowed(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    vars(module)[method] = replacement
+    try:
+        yield
+    finally:
+        vars(module).pop(method, None)
+
+
+class HeadCall:
+    """A deferred call of a head, with the operands that it had. `logits` stands for its result."""
+
+    def __init__(self, head: Any, input: Tensor) -> None:
+        weight = head.weight
+        # Autograd lets a model change the input of a frozen head in place.
+        input = input.to(compute_dtype(input), copy=not weight.requires_grad)
+        self._head, self._operands, self.device = head, (input, weight, head.bias), input.device
+        self._versions = list(map(internals.version_of, self._operands))
+        self._autocast, self._hooks = autocast_dtype(input), internals.saved_tensor_hooks()
+        self._is_sharded = bool(internals.call_hooks(head))
+        self._gave_loss, self._computed_for = False, ""  # the use that needed the logits
+        self.steps: list[tuple[DeferredLogits, Callable[[], Tensor]]] = []  # none once closed
+        form = _Form((*input.shape[:-1], weight.shape[0]), input.dtype)
+        self.logits = self.defer(form, lambda: self._run(linear))
+
+    def can_defer(self) -> bool:
+        """Not within a checkpoint, whose backward would repeat the operation on real logits."""
+        is_recorded = torch.is_grad_enabled() and internals.saved_tensor_hooks() == self._hooks
+        return is_recorded and bool(self.steps)
 
     def defer(self, form: _Form, step: Callable[[], Tensor]) -> "DeferredLogits":
         empty = torch.empty(form.shape, dtype=form.dtype, device="meta", requires_grad=True)
         deferred = empty.as_subclass(DeferredLogits)
         vars(deferred).update(call=self, form=form, computed=None)
-        self._steps.append((deferred, step))
+        self.steps.append((deferred, step))
         return deferred
 
     def compute(self, use: str) -> None:
         """Takes every step so far, in order, since the use may change one's result in place."""
-        if not self.is_open:
-            return
-        self.computed_for = use
         with torch.enable_grad(), self._as_at_the_call():
-            for deferred, step in self._steps:
-                deferred.computed = step()
+            for deferred, step in self.steps:
+                deferred.computed, self._computed_for = step(), use
         self.close()
 
     def loss(self, target: Tensor, reduction: str, formula: Formula) -> Tensor:
-        self.gave_loss = True
+        self._gave_loss, losses = True, []
+
+        # FSDP gathers the weight again when backward reaches the head's result, which it may also
+        # round. So it gets a zero, which backward must pass to reach the loss.
+        def forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            losses.append(head_loss(input, weight, bias, target, reduction, formula))
+            return losses[0].reshape(-1)[:0].sum() if self._is_sharded else losses[0]
+
         with self._as_at_the_call():
-            return self._loss(target, reduction, formula)
+            result = self._run(forward)
+        return losses[0] + result.to(losses[0].dtype) if self._is_sharded else result
+
+    def finish(self) -> str:
+        """When the model returns. Says what became of the call."""
+        if not self._gave_loss:
+            self.compute("the model's output")
+            return f"kept its own loss: its logits go to {self._computed_for}"
+        use = self._computed_for
+        return f"fused its loss, but also made logits for {use}" if use else "fused its loss"
 
     def close(self) -> None:
         """Breaks the cycles, which would keep the head's input until garbage is collected."""
-        self.is_open = False
-        self._steps.clear()
-        vars(self).update(logits=None, _run=None, _loss=None)
+        vars(self).update(steps=[], logits=None, _operands=None)
 
-    def _as_at_the_call(self) -> contextlib.AbstractContextManager[object]:
-        return torch.autocast(self.device.type, self._autocast, self._autocast is not None)
+    def _run(self, forward: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Tensor:
+        head, (input, weight, bias) = self._head, self._operands
+        if list(map(internals.version_of, self._operands)) != self._versions:
+            raise RuntimeError(
+                "With fuse_loss=True, the head's input and parameters must not be changed in place "
+                "before its logits are used. Convert without fuse_loss."
+            )
+        if not self._is_sharded:
+            return forward(input, weight, bias)
+
+        def on_gathered(input: Tensor) -> Tensor:
+            return forward(input, *(weight, bias) if is_plain(weight) else (head.weight, head.bias))
+
+        with shadowed(head, "forward", on_gathered):
+            return call_module(head, input)
+
+    @contextlib.contextmanager
+    def _as_at_the_call(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.steps and autocast_dtype(self._operands[0]) != (dtype := self._autocast):
+                stack.enter_context(torch.autocast(self.device.type, dtype, dtype is not None))
+            if internals.saved_tensor_hooks() != self._hooks:
+                hooks = self._hooks or (Tensor.detach, Tensor.detach)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            yield
 
 
 class DeferredLogits(Tensor):
@@ -86,6 +142,11 @@ class DeferredLogits(Tensor):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self.call.device
+
+    def loss(self, target: Tensor, reduction: str, ignored: int, smoothing: float = 0.0) -> Tensor:
+        inner, outer = self.form.inner, self.form.outer
+        formula = Formula(ignored, smoothing, inner * (outer or 1), outer)
+        return self.call.loss(target, reduction, formula)
 
     def value(self, use: str) -> Tensor:
         if internals.in_function_forward():  # autograd has taken the stand-in for the input
@@ -111,29 +172,29 @@ class DeferredLogits(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         self = args[0] if args else None
-        if isinstance(self, cls) and self.call.is_open:
-            if func in _DESCRIPTIONS:
-                return super().__torch_function__(func, types, args, kwargs)
-            if func is F.cross_entropy and torch.is_grad_enabled():
-                loss = _cross_entropy(*args, **kwargs)
-                if loss is not None:
-                    return loss
-            elif func in _STEPS and not kwargs and torch.is_grad_enabled():
-                form = _STEPS[func](self, *args[1:])
-                if form is not None:
-                    return self.call.defer(form, lambda: func(self.computed, *args[1:]))
+        if isinstance(self, cls) and self.call.steps and func in _DESCRIPTIONS:
+            return super().__torch_function__(func, types, args, kwargs)
+        if isinstance(self, cls) and self.call.can_defer():
+            if func is F.cross_entropy and (loss := _cross_entropy(*args, **kwargs)) is not None:
+                return loss
+            if func in _STEPS and not kwargs and (form := _STEPS[func](self, *args[1:])):
+                return self.call.defer(form, lambda: func(self.computed, *args[1:]))
         use = torch.overrides.resolve_name(func) or getattr(func, "__name__", repr(func))
-        return func(*_values(args, use), **_values(kwargs, use))
+        args, kwargs = map_logits(lambda logits: logits.value(use), (args, kwargs))
+        return func(*args, **kwargs)
 
 
-def _values(arguments: Any, use: str) -> Any:
-    if isinstance(arguments, DeferredLogits):
-        return arguments.value(use)
-    if type(arguments) in (list, tuple):
-        return type(arguments)(_values(each, use) for each in arguments)
-    if type(arguments) is dict:
-        return {name: _values(each, use) for name, each in arguments.items()}
-    return arguments
+def map_logits(function: Callable[[DeferredLogits], Any], tree: Any) -> Any:
+    """Replaces each stand-in among a call's arguments, or in a model's output."""
+    if isinstance(tree, DeferredLogits):
+        return function(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)(map_logits(function, each) for each in tree)
+    if type(tree) is dict:
+        return {name: map_logits(function, each) for name, each in tree.items()}
+    if isinstance(tree, dict) and any(isinstance(each, DeferredLogits) for each in tree.values()):
+        return type(tree)(**map_logits(function, dict(tree)))
+    return tree
 
 
 # Each step returns the form of its result, or None where that needs the logits themselves.
@@ -173,17 +234,10 @@ def _flattened(logits: DeferredLogits, *sizes: object) -> _Form | None:
 
 
 _STEPS: dict[object, Callable[..., _Form | None]] = {
-    torch.mul: _times,
-    Tensor.mul: _times,
-    Tensor.__mul__: _times,
-    Tensor.__rmul__: _times,
-    torch.div: _divided,
-    Tensor.div: _divided,
-    Tensor.__truediv__: _divided,
-    torch.tanh: _squashed,
-    Tensor.tanh: _squashed,
-    Tensor.view: _flattened,
-    Tensor.reshape: _flattened,
+    **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), _times),
+    **dict.fromkeys((torch.div, Tensor.div, Tensor.__truediv__), _divided),
+    **dict.fromkeys((torch.tanh, Tensor.tanh), _squashed),
+    **dict.fromkeys((Tensor.view, Tensor.reshape), _flattened),
     Tensor.to: _moved,
     Tensor.float: lambda logits: _moved(logits, torch.float32),
     Tensor.contiguous: lambda logits: logits.form,
@@ -215,6 +269,5 @@ def _cross_entropy(
         or (target.dtype, target.shape) != (torch.int64, form.shape[:1])
     ):
         return None
-    formula = Formula(ignore_index, label_smoothing, form.inner * (form.outer or 1), form.outer)
-    loss = logits.call.loss(target, reduction, formula)
+    loss = logits.loss(target, reduction, ignore_index, label_smoothing)
     return loss.to(form.dtype if autocast_dtype(target) is None else loss_dtype(form.dtype))

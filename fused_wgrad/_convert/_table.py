@@ -1,6 +1,7 @@
 """The kinds of module that we know."""
 
 from ._causal_lm import CausalLMKind
+from ._default_loss import DefaultLossKind
 from ._experts import ExpertsKind
 from ._kind import Kind
 from ._products import ProductKind
@@ -14,5 +15,6 @@ KINDS: tuple[Kind, ...] = (
     AttentionKind(),
     GroupedLinearKind(),
     ExpertsKind(),
+    DefaultLossKind(),
     CausalLMKind(),
 )

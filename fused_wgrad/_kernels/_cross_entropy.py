@@ -63,7 +63,7 @@ def write_grad_input(grad_logits: Tensor, weight: Tensor, grad_input: Tensor) ->
 def write_losses(
     logits: Tensor, target: Tensor, normalizers: Tensor, losses: Tensor, formula: Formula
 ) -> None:
-    """Fills `losses`, and the `(tokens, 2)` `normalizers` that `to_gradient_` needs."""
+    """Fills `losses`, and the `(tokens, 2)` `normalizers` that `write_gradient` needs."""
     if _extension.serves(logits):
         _extension.load().cross_entropy(logits, target, normalizers, losses, formula)
         return
@@ -71,16 +71,31 @@ def write_losses(
         losses[block] = token_losses(logits[block], target[block], formula)
 
 
-def to_gradient_(
-    logits: Tensor, target: Tensor, normalizers: Tensor, grad_losses: Tensor, formula: Formula
+def mean_loss(losses: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The mean over the tokens that are not ignored, and their count."""
+    if _extension.serves(losses):
+        return _extension.load().mean_loss(losses, target, ignore_index)
+    count = (target != ignore_index).sum()
+    return losses.sum() / count, count
+
+
+def write_gradient(
+    logits: Tensor,
+    target: Tensor,
+    normalizers: Tensor,
+    grad: Tensor,
+    formula: Formula,
+    out: Tensor,
+    count: Tensor | None = None,
 ) -> None:
-    """Replaces the logits with their gradient."""
-    if _extension.serves(logits) and not internals.is_zero_tensor(grad_losses):
-        grad_losses = grad_losses.resolve_neg()
-        _extension.load().cross_entropy_backward(logits, target, normalizers, grad_losses, formula)
+    """Writes `gradient` to `out`, which may be the logits."""
+    if _extension.serves(logits) and not internals.is_zero_tensor(grad):
+        kernel = _extension.load().cross_entropy_backward
+        kernel(logits, target, normalizers, grad, formula, out, count)
         return
+    grad = grad.expand_as(target)
     for block in _blocks(logits):
-        logits[block] = gradient(logits[block], target[block], grad_losses[block], formula)
+        out[block] = gradient(logits[block], target[block], grad[block], formula, count)
 
 
 def _blocks(logits: Tensor) -> Iterator[slice]:
@@ -106,15 +121,19 @@ def token_losses(logits: Tensor, target: Tensor, formula: Formula) -> Tensor:
     )
 
 
-def gradient(logits: Tensor, target: Tensor, grad_losses: Tensor, formula: Formula) -> Tensor:
-    """The gradient of the logits, from operations that autograd knows."""
-    values, classes = _activated(logits, formula), logits.shape[1]
-    is_target = torch.arange(classes, device=logits.device) == target[:, None]
-    smoothing = formula.label_smoothing
-    wanted = is_target.to(values.dtype) * (1 - smoothing) + smoothing / classes
-    slope = formula.scale * (1 - (values / formula.cap).square() if formula.cap else 1)
-    # Not a product: with every token ignored, a mean's grad_losses is infinite.
+def gradient(
+    logits: Tensor, target: Tensor, grad: Tensor, formula: Formula, count: Tensor | None = None
+) -> Tensor:
+    """The logits', from operations that autograd knows. The tokens' losses have `grad / count`."""
+    values, smoothing = _activated(logits, formula), formula.label_smoothing
     ignored = (target == formula.ignore_index)[:, None]
-    factor = grad_losses[:, None].masked_fill(ignored, 0)
-    result = (values.softmax(1) - wanted) * (slope * factor)
-    return result.masked_fill(ignored, 0).to(logits.dtype)
+    classes = target[:, None].masked_fill(ignored, 0)
+    result = values.softmax(1).scatter_add(
+        1, classes, values.new_full(classes.shape, smoothing - 1)
+    )
+    if smoothing:
+        result = result - smoothing / logits.shape[1]
+    slope = formula.scale * (1 - (values / formula.cap).square() if formula.cap else 1)
+    # Not a product with zero: with every token ignored, a mean's gradient is infinite.
+    factor = torch.where(ignored, 0, (grad if count is None else grad / count).reshape(-1, 1))
+    return (result * (slope * factor)).to(logits.dtype).masked_fill(ignored, 0)

@@ -1,7 +1,7 @@
-"""A head and its cross-entropy as one layer, which never holds wider logits than the head's own.
+"""Cross-entropy with no fp32 copy of the logits: of given logits, or of a head, as one layer.
 
-Forward keeps the logits, and backward turns them into their gradient in place. Logits that were too
-large to keep, or that an earlier backward has used up, are computed again, a chunk at a time.
+That layer keeps its logits, and backward turns them into their gradient in place. Logits that were
+too large to keep, or that an earlier backward has used up, are computed again, a chunk at a time.
 """
 
 import math
@@ -21,6 +21,7 @@ from ._calls import is_plain, is_plain_call
 from ._destination import Destination
 from ._linear import linear
 
+SMALL_BYTES = 2**27  # on a GPU, a second tensor of this size costs less than _FusedLoss's Python
 KEPT_BYTES = 4 * 2**30  # the largest logits that are kept for backward
 CHUNK_BYTES = 2**30
 _CPU_CHUNK_BYTES = 2**23  # a CPU's GEMM widens what it multiplies
@@ -102,37 +103,74 @@ def head_loss(
     formula: Formula,
 ) -> Tensor:
     """`linear_cross_entropy`, for arguments that are known to be right."""
-    rows, classes = _reference.as_rows(input), target.reshape(-1)
-    if is_plain_call(rows, weight, bias) and is_plain(classes):
+    rows, classes = _reference.as_rows(input), target.reshape(-1).contiguous()
+    width = _cross_entropy.padded(weight.shape[0])
+    row_bytes = width * compute_dtype(weight).itemsize
+    if not (is_plain_call(rows, weight, bias) and is_plain(classes)):
+        losses = _unfused_losses(rows, weight, bias, classes, formula, width)
+    elif rows.is_cuda and width == len(weight) and 0 < len(rows) * row_bytes <= SMALL_BYTES:
+        loss = logits_loss(linear(rows, weight, bias), classes, reduction, formula)
+        return loss.view(target.shape) if reduction == "none" else loss
+    else:
         rows, operand = autocast_operands(rows, weight)
         keeps = torch.is_grad_enabled() and not internals.packs_saved_tensors()
-        losses = _FusedLoss.apply(rows, operand, weight, classes.contiguous(), bias, formula, keeps)
+        losses = _FusedLoss.apply(rows, operand, weight, classes, bias, formula, keeps)
         losses = internals.for_split_backward(losses)
-    else:
-        losses = _ordinary_losses(rows, weight, bias, classes, formula)
     if reduction == "none":
         return losses.view(target.shape)
     total = losses.sum()
     return total if reduction == "sum" else total / (classes != formula.ignore_index).sum()
 
 
-def _row_bytes(weight: Tensor, dtype: torch.dtype) -> int:
-    return _cross_entropy.padded(weight.shape[0]) * dtype.itemsize
+def logits_loss(logits: Tensor, target: Tensor, reduction: str, formula: Formula) -> Tensor:
+    """For a plain call on `(tokens, classes)` logits, which it leaves as they are."""
+    loss = _apply_logits_loss(logits, target, formula, reduction == "mean")
+    return loss.sum() if reduction == "sum" else loss
+
+
+class _LogitsLoss(torch.autograd.Function):
+    """Gives each token's loss, or their mean, for which autograd would launch several kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, formula: Formula, mean: bool) -> Tensor:
+        loss = logits.new_empty(target.shape, dtype=_cross_entropy.loss_dtype(logits.dtype))
+        normalizers, count, ctx.formula = loss.new_empty(*target.shape, 2), None, formula
+        _cross_entropy.write_losses(logits, target, normalizers, loss, formula)
+        if mean:
+            loss, count = _cross_entropy.mean_loss(loss, target, formula.ignore_index)
+        ctx.save_for_backward(logits, target, normalizers, count)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, target, normalizers, count = ctx.saved_tensors
+        if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or not is_plain(grad):
+            out = _cross_entropy.gradient(logits, target, grad, ctx.formula, count)
+        else:
+            out = logits.new_empty(logits.shape)
+            _cross_entropy.write_gradient(
+                logits, target, normalizers, grad, ctx.formula, out, count
+            )
+        return out, None, None, None
+
+
+# Function.apply first looks for torch.func's wrappers, which is_plain_call has ruled out.
+_apply_logits_loss = super(torch.autograd.Function, _LogitsLoss).apply  # type: ignore[misc]
 
 
 def _tokens_in_chunk(row_bytes: int, chunk_bytes: int) -> int:
     return max(chunk_bytes // row_bytes // _TOKEN_GRAIN, 1) * _TOKEN_GRAIN
 
 
-def _ordinary_losses(
-    input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, formula: Formula
+def _unfused_losses(
+    input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, formula: Formula, width: int
 ) -> Tensor:
     """For the compiler, which fuses these operations itself, and for torch.func and subclasses."""
 
     def losses(input: Tensor, target: Tensor) -> Tensor:
         return _cross_entropy.token_losses(linear(input, weight, bias), target, formula)
 
-    row_bytes = _row_bytes(weight, compute_dtype(weight))
+    row_bytes = width * compute_dtype(weight).itemsize
     if not torch.compiler.is_dynamo_compiling() or input.shape[0] * row_bytes <= KEPT_BYTES:
         return losses(input, target)
     step = _tokens_in_chunk(row_bytes, CHUNK_BYTES)
@@ -144,15 +182,15 @@ class _Logits:
     """Room for all of a call's logits if they are `kept`, and otherwise for a chunk of them."""
 
     def __init__(self, input: Tensor, weight: Tensor, keep: bool) -> None:
-        tokens, row_bytes = len(input), _row_bytes(weight, input.dtype)
+        tokens, width = len(input), _cross_entropy.padded(len(weight))
+        row_bytes = width * input.dtype.itemsize
         self.kept = keep and tokens * row_bytes <= KEPT_BYTES
         if input.is_cpu:
             step = _tokens_in_chunk(row_bytes, min(_CPU_CHUNK_BYTES, CHUNK_BYTES))
         else:
             step = max(tokens, 1) if self.kept else _tokens_in_chunk(row_bytes, CHUNK_BYTES)
         self.chunks = [slice(first, first + step) for first in range(0, max(tokens, 1), step)]
-        height = tokens if self.kept else min(tokens, step)
-        self._room = input.new_empty(height, _cross_entropy.padded(len(weight)))
+        self._room = input.new_empty(tokens if self.kept else min(tokens, step), width)
         self._classes = len(weight)
 
     def compute(self, chunk: slice, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -223,8 +261,8 @@ class _FusedLoss(torch.autograd.Function):
         ):
             for chunk in logits.chunks:
                 values = logits[chunk] if kept else logits.compute(chunk, input, operand, offset)
-                _cross_entropy.to_gradient_(
-                    values, target[chunk], normalizers[chunk], grad_losses[chunk], formula
+                _cross_entropy.write_gradient(
+                    values, target[chunk], normalizers[chunk], grad_losses[chunk], formula, values
                 )
                 if grad_input is not None:
                     _cross_entropy.write_grad_input(values, operand, grad_input[chunk])

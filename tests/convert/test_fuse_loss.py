@@ -4,12 +4,14 @@ import copy
 import gc
 import inspect
 import weakref
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from small_models import batch, small_model, train_both
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
 
@@ -67,6 +69,99 @@ def test_a_hooked_head_keeps_the_models_loss():
     with fw.report(fused) as report:
         train_both(stock, fused, batch())
     assert "kept its own loss: its head has a hook" in str(report)
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+def test_global_hooks_run_on_the_head(kind):
+    def halve(module, inputs, *output):
+        return (output or inputs)[0] / 2 if getattr(module, "out_features", 0) == 99 else None
+
+    with getattr(nn.modules.module, f"register_module_{kind}")(halve):
+        train_both(*twins(), batch())
+
+
+def twins_ending_in(tail):
+    """`tail(head, hidden, labels)` gives their loss."""
+
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None):
+            return (tail(self.lm_head, self.model(input_ids).last_hidden_state, labels),)
+
+    stock = Model(small_model("llama", tie_word_embeddings=False).config)
+    return stock, fw.convert(copy.deepcopy(stock), fuse_loss=True)
+
+
+def with_a_borrowed_weight(head, hidden, labels):
+    return flat_loss(torch.func.functional_call(head, {"weight": 2 * head.weight}, hidden), labels)
+
+
+def with_a_frozen_heads_input_changed(head, hidden, labels):
+    logits = head.requires_grad_(False)(hidden := hidden.clone())
+    return hidden.mul_(3).square().mean() + flat_loss(logits, labels)
+
+
+def with_dropout_for_one_call(head, hidden, labels):
+    with head.register_forward_pre_hook(lambda _, inputs: F.dropout(inputs[0])):
+        logits = head(hidden)
+    return flat_loss(logits, labels) + logits.logsumexp(-1).square().mean()
+
+
+def with_autocast_at_the_head_alone(head, hidden, labels):
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = head.requires_grad_(False)(hidden)
+    return flat_loss(logits.clone().float(), labels)
+
+
+def checkpointed(head, hidden, labels, reentrant):
+    return checkpoint(lambda x: flat_loss(head(x), labels), hidden, use_reentrant=reentrant)
+
+
+def with_the_loss_checkpointed(head, hidden, labels):
+    return checkpoint(lambda x: flat_loss(x.tanh(), labels), head(hidden), use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        with_a_borrowed_weight,
+        with_a_frozen_heads_input_changed,
+        with_dropout_for_one_call,
+        with_autocast_at_the_head_alone,
+        partial(checkpointed, reentrant=False),
+        partial(checkpointed, reentrant=True),
+        with_the_loss_checkpointed,
+    ],
+)
+def test_the_head_acts_as_it_would_have_when_it_was_called(tail):
+    train_both(*twins_ending_in(tail), batch())
+
+
+def test_a_weight_that_changes_before_the_loss_raises():
+    def tail(head, hidden, labels):
+        logits = head(hidden)
+        head.weight.detach().mul_(2)
+        return flat_loss(logits, labels)
+
+    with pytest.raises(RuntimeError, match="must not be changed in place"):
+        twins_ending_in(tail)[1](**batch())
+
+
+def test_a_checkpoint_around_the_whole_model_stays_fused():
+    stock, fused = twins()
+
+    def run(**inputs):
+        return checkpoint(fused, **inputs, use_reentrant=False)
+
+    run.named_parameters = fused.named_parameters
+    assert train_both(stock, run, batch()).logits is None
+
+
+def test_a_compiled_loss_function():
+    stock, fused = twins()
+    torch.compiler.reset()
+    fused.loss_function = torch.compile(fused.loss_function, backend="aot_eager")
+    for _ in range(2):
+        train_both(stock, fused, batch())
 
 
 def test_logits_that_go_into_another_librarys_function_raise():

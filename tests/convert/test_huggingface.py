@@ -48,7 +48,7 @@ def test_models_have_stocks_gradients(device, name, mode, capsys):
     stock = build(name).to(device)
     fused = fw.convert(copy.deepcopy(stock), verbose=True)
     report = capsys.readouterr().out.splitlines()
-    assert len(report) == {"llama": 16, "bert": 17, "gpt2": 11}[name]
+    assert len(report) == {"llama": 17, "bert": 17, "gpt2": 12}[name]
     assert all(line.endswith(": converted") for line in report)
     if mode != "grad":
         fused.gradient_checkpointing_enable()

@@ -61,6 +61,7 @@ def check(input, weight, bias, target, run=fused, dtype=None, passes=1, **option
 
 @pytest.fixture
 def small_chunks(monkeypatch):
+    monkeypatch.setattr(_loss, "SMALL_BYTES", 0)
     monkeypatch.setattr(_loss, "KEPT_BYTES", 0)
     monkeypatch.setattr(_loss, "CHUNK_BYTES", 0)
 
@@ -75,8 +76,9 @@ def small_chunks(monkeypatch):
     ],
     ids=str,
 )
-def test_each_reduction_and_option(device, dtype, options):
-    check(*problem(device, dtype), **options)
+@pytest.mark.parametrize("classes", [203, 256])  # a GPU takes the second as two layers
+def test_each_reduction_and_option(device, dtype, options, classes):
+    check(*problem(device, dtype, classes=classes), **options)
 
 
 @pytest.mark.parametrize("classes", [2, 63, 64, 4097, 50257])
@@ -242,8 +244,9 @@ def test_extra_memory_and_no_host_sync(chunked, request):
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_follows_new_targets():
-    input, weight, bias, target = problem("cuda", BF16)
+@pytest.mark.parametrize("classes", [203, 256])
+def test_a_captured_graph_follows_new_targets(classes):
+    input, weight, bias, target = problem("cuda", BF16, classes=classes)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         fused(input, weight, bias, target).backward()
