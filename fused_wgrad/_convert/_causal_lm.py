@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._grads import _routes
-from .._layers._calls import is_plain_call
+from .._layers._calls import is_eager_call
 from .._layers._linear import Linear
 from ._deferred_logits import HeadCall, call_module, map_logits, shadowed
 from ._kind import LayerKind, Options
@@ -122,14 +122,13 @@ def _run_with_fused_loss(model: Any, run: Callable[[], Any]) -> Any:
 
     def defer(*args: Any, **kwargs: Any) -> Any:
         nonlocal obstacle
-        input = args[0] if len(args) == 1 and not kwargs else None
-        is_ours = threading.get_ident() == thread and torch.is_grad_enabled()
-        if not (is_ours and isinstance(input, Tensor) and is_plain_call(input, input)):
+        is_ours = threading.get_ident() == thread and len(args) == 1 and not kwargs
+        if not (is_ours and isinstance(args[0], Tensor) and is_eager_call(args[0], args[0])):
             obstacle = "it did not call its head on a plain tensor"
         elif internals.saved_tensor_hooks() != hooks:  # backward would repeat it, and not defer it
             obstacle = "its head is checkpointed"
         elif (obstacle := _obstacle_at_head(model, head)) is None:
-            calls.append(HeadCall(head, input))
+            calls.append(HeadCall(head, args[0]))
             return calls[-1].logits
         return call_module(head, *args, **kwargs)
 
@@ -158,6 +157,8 @@ def _obstacle_at_head(model: nn.Module, head: nn.Module) -> str | None:
         holders = (m for m in model.modules() if m not in (model, head) and head in m.modules())
         if any(map(internals.call_hooks, holders)):
             return "a module around its head has a hook"
+    if hasattr(vars(model).get("_loss_function"), "get_compiler_config"):
+        return "its loss_function is compiled"
     if not is_defined_in(F, F.cross_entropy):
         return "another library has replaced torch's cross_entropy"
     return None

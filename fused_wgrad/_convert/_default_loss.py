@@ -12,6 +12,7 @@ from .. import _torch_internals as internals
 from .._build._extension import KERNEL_DTYPES
 from .._kernels._cross_entropy import Formula
 from .._layers._calls import is_plain_call
+from .._layers._destination import is_plain
 from .._layers._loss import logits_loss
 from ._causal_lm import CausalLMKind, is_defined_in
 from ._deferred_logits import DeferredLogits
@@ -77,7 +78,7 @@ def _fused_loss(
     form = logits.form if isinstance(logits, DeferredLogits) else logits
     target = labels if shift_labels is None else shift_labels
     if not (
-        is_plain_call(target if isinstance(logits, DeferredLogits) else logits, target)
+        (is_plain_call(logits, target) if form is logits else is_plain(target))
         and form.dtype in KERNEL_DTYPES
         and target.dtype is torch.int64
         and form.shape[-1] == vocab_size

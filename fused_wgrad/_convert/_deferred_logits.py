@@ -7,6 +7,7 @@ on as stock would. So the loss is the model's own, though we know nothing of the
 
 import contextlib
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -192,8 +193,11 @@ def map_logits(function: Callable[[DeferredLogits], Any], tree: Any) -> Any:
         return type(tree)(map_logits(function, each) for each in tree)
     if type(tree) is dict:
         return {name: map_logits(function, each) for name, each in tree.items()}
-    if isinstance(tree, dict) and any(isinstance(each, DeferredLogits) for each in tree.values()):
-        return type(tree)(**map_logits(function, dict(tree)))
+    for name, each in list(tree.items()) if isinstance(tree, dict) else ():
+        if isinstance(each, DeferredLogits):  # in place, since a ModelOutput is slow to make
+            tree[name] = value = function(each)
+            if value is None and isinstance(tree, OrderedDict):  # it has no key for a None
+                OrderedDict.__delitem__(tree, name)
     return tree
 
 

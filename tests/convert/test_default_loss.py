@@ -60,7 +60,7 @@ def test_a_model_keeps_its_class_its_logits_and_its_gradients(device, name):
     assert type(fused) is type(stock)
     with torch.no_grad():
         expected, found = (model.eval()(**inputs) for model in (stock, fused))
-    torch.testing.assert_close(found[:2], expected[:2])
+    torch.testing.assert_close((found.loss, found.logits), (expected.loss, expected.logits))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32, FP64], ids=str)

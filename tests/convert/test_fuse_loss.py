@@ -32,7 +32,8 @@ def test_logits_are_there_unless_it_trains_with_labels():
     with fw.report(fused) as report:
         torch.testing.assert_close(fused.eval()(**inputs).logits, expected)
     assert "kept its own loss: it is in evaluation mode" in str(report)
-    assert train_both(stock, fused.train(), inputs | {"return_dict": False})[1] is None
+    assert list(fused.train()(**inputs)) == ["loss"]
+    assert train_both(stock, fused, inputs | {"return_dict": False})[1] is None
     torch.testing.assert_close(fw.convert(fused)(**inputs).logits, expected)
     assert inspect.signature(twins("gemma2")[1].forward) == inspect.signature(stock.forward)
 
@@ -156,12 +157,13 @@ def test_a_checkpoint_around_the_whole_model_stays_fused():
     assert train_both(stock, run, batch()).logits is None
 
 
-def test_a_compiled_loss_function():
+def test_a_compiled_loss_function_gets_real_logits():
     stock, fused = twins()
     torch.compiler.reset()
-    fused.loss_function = torch.compile(fused.loss_function, backend="aot_eager")
-    for _ in range(2):
+    fused.loss_function = torch.compile(fused.loss_function, fullgraph=True, backend="aot_eager")
+    with fw.report(fused) as report:
         train_both(stock, fused, batch())
+    assert "kept its own loss: its loss_function is compiled" in str(report)
 
 
 def test_logits_that_go_into_another_librarys_function_raise():
