@@ -24,8 +24,11 @@ class DefaultLossKind(Kind):
         return CausalLMKind().matches(module) and hasattr(module, "generate")
 
     def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
+        from transformers.loss import loss_utils
+
         is_set = hasattr(module, "_loss_function") and not self.is_switched(module)
-        return "it has a loss_function of its own" if is_set else None
+        is_stock = not is_set and _registered_loss(loss_utils, module) is loss_utils.ForCausalLMLoss
+        return None if is_stock else "it has a loss_function of its own"
 
     def switch(self, module: nn.Module, options: Options) -> None:
         vars(module)["_loss_function"] = CausalLMLoss(module)  # behind transformers' property
@@ -42,7 +45,7 @@ class CausalLMLoss:
 
     def __init__(self, model: nn.Module | None) -> None:
         # Weakly, or only the garbage collector could free the model.
-        self._model = type(None) if model is None else weakref.ref(model)
+        self._model = (lambda: None) if model is None else weakref.ref(model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CausalLMLoss, (self._model(),)
@@ -51,8 +54,7 @@ class CausalLMLoss:
         from transformers.loss import loss_utils
 
         # Looked up on each call, since other libraries patch these, also after `convert`.
-        known = loss_utils.LOSS_MAPPING
-        function = known.get(getattr(self._model(), "loss_type", ""), known["ForCausalLM"])
+        function = _registered_loss(loss_utils, self._model())
         is_stock = (
             not torch.compiler.is_dynamo_compiling()
             and function is loss_utils.ForCausalLMLoss
@@ -61,6 +63,11 @@ class CausalLMLoss:
         )
         loss = _fused_loss(*args, **kwargs) if is_stock else None
         return function(*args, **kwargs) if loss is None else loss
+
+
+def _registered_loss(loss_utils: Any, model: nn.Module | None) -> Any:
+    known = loss_utils.LOSS_MAPPING
+    return known.get(getattr(model, "loss_type", ""), known["ForCausalLM"])
 
 
 def _fused_loss(
