@@ -238,10 +238,17 @@ def _flattened(logits: DeferredLogits, *sizes: object) -> _Form | None:
 
 
 _STEPS: dict[object, Callable[..., _Form | None]] = {
-    **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), _times),
-    **dict.fromkeys((torch.div, Tensor.div, Tensor.__truediv__), _divided),
-    **dict.fromkeys((torch.tanh, Tensor.tanh), _squashed),
-    **dict.fromkeys((Tensor.view, Tensor.reshape), _flattened),
+    torch.mul: _times,
+    Tensor.mul: _times,
+    Tensor.__mul__: _times,
+    Tensor.__rmul__: _times,
+    torch.div: _divided,
+    Tensor.div: _divided,
+    Tensor.__truediv__: _divided,
+    torch.tanh: _squashed,
+    Tensor.tanh: _squashed,
+    Tensor.view: _flattened,
+    Tensor.reshape: _flattened,
     Tensor.to: _moved,
     Tensor.float: lambda logits: _moved(logits, torch.float32),
     Tensor.contiguous: lambda logits: logits.form,
