@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from .. import _torch_internals as internals
 from .._build._extension import KERNEL_DTYPES
 from .._kernels._cross_entropy import Formula
-from .._layers._calls import is_plain_call
-from .._layers._destination import is_plain
+from .._layers._calls import is_plain, is_plain_call
 from .._layers._loss import logits_loss
 from ._causal_lm import CausalLMKind, is_defined_in
 from ._deferred_logits import DeferredLogits

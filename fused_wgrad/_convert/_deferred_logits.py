@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .. import _torch_internals as internals
 from .._kernels._cross_entropy import Formula, loss_dtype
 from .._layers._autocast import autocast_dtype, compute_dtype
-from .._layers._destination import is_plain
+from .._layers._calls import is_plain
 from .._layers._linear import linear
 from .._layers._loss import head_loss
 
