@@ -162,8 +162,10 @@ def storage_users(tensor: Tensor) -> int:
 # torch.einsum less its Python, for a cast through autocast's cache.
 einsum = _find("_C._VariableFunctions.einsum", torch.einsum)
 
-# Every cast and move of a module goes through this method, and there is no hook on it.
-MODULE_APPLY = "_apply"
+# Every cast and move of a module goes through the first method, and every load through the second.
+# The third makes nn.DataParallel's shallow copies.
+MODULE_APPLY, MODULE_LOAD = "_apply", "_load_from_state_dict"
+MODULE_REPLICATE = "_replicate_for_data_parallel"
 _find(f"nn.Module.{MODULE_APPLY}")
 
 
@@ -172,9 +174,24 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def load_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    """A hook's handle does not last through pickling."""
-    return module._load_state_dict_post_hooks
+@functools.cache
+def fake_without_grad(is_ours: Callable[[Tensor], bool]) -> None:
+    """Lets Dynamo trace our parameters, which it would refuse for a `.grad` of another dtype.
+
+    There is no hook for this, so it replaces the helper with which torch looks at a gradient when
+    it makes a fake tensor. Traced code that reads `.grad` gets it from the real tensor, guarded.
+    """
+
+    def safe_grad(tensor: Tensor) -> Tensor | None:
+        grad = original(tensor)
+        would_fail = grad is not None and grad.dtype is not tensor.dtype and is_ours(tensor)
+        return None if would_fail and torch._guards.CompileContext.try_get() else grad
+
+    original: Any = getattr(torch._subclasses.meta_utils, "safe_grad", None)
+    # If Dynamo has not been imported yet, it will take ours from the first.
+    for name in ("torch._subclasses.meta_utils", "torch._dynamo.variables.builder"):
+        if hasattr(sys.modules.get(name), "safe_grad"):
+            vars(sys.modules[name])["safe_grad"] = safe_grad
 
 
 # A module's call, hooks included, goes through this method. `fuse_loss` defers a head's.

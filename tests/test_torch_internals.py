@@ -131,10 +131,8 @@ def test_hooks_are_listed():
     layer = nn.Linear(1, 1)
     layer.weight.register_hook(print)
     layer.weight.register_post_accumulate_grad_hook(repr)
-    layer.register_load_state_dict_post_hook(divmod)
     assert list(internals.tensor_hooks(layer.weight).values()) == [print]
     assert list(internals.post_accumulate_hooks(layer.weight).values()) == [repr]
-    assert list(internals.load_hooks(layer).values()) == [divmod]
     assert not internals.tensor_hooks(layer.bias)
 
 

@@ -54,8 +54,7 @@ def convert(
             if obstacle is None and not any(p.requires_grad for p in found.parameters()):
                 outcome += " (frozen, so it has no gradient to fuse)"
             print(f"{name or type(found).__name__}: {outcome}")
-    if grad_dtype is not None:
-        _wide.keep_wide(module)
+    _wide.track(module, widens_all=grad_dtype is not None)
     return module
 
 

@@ -21,12 +21,19 @@ _is_watching = False
 
 
 def watch() -> None:
-    """Notices the wrappers that there are, and from now on each new one, by a global hook."""
-    if not _is_watching:
-        notice_existing_wrappers()
+    """Searches once for the wrappers that there are. A global hook notices each new one."""
+    global _is_watching
+    if _is_watching:
+        return
+    _is_watching = True
+    hide_from_dynamo(_on_registration)  # it fails on a half-built module
+    register_module_module_registration_hook(_on_registration)
+    if dist.is_available() and dist.is_initialized():
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), DistributedDataParallel) and _is_built(candidate):
+                _notice(candidate)
 
 
-@_wide.on_widening
 def watch_if_distributed() -> None:
     """Launchers set these variables before there is a process group."""
     if _is_watching or not dist.is_available():
@@ -35,17 +42,7 @@ def watch_if_distributed() -> None:
         watch()
 
 
-def notice_existing_wrappers() -> None:
-    """As `watch`, but it always searches, and so finds copies, which skip `__init__`."""
-    global _is_watching
-    if not _is_watching:
-        _is_watching = True
-        hide_from_dynamo(_on_registration)  # it fails on a half-built module
-        register_module_module_registration_hook(_on_registration)
-    if dist.is_available() and dist.is_initialized():
-        for candidate in gc.get_objects():
-            if issubclass(type(candidate), DistributedDataParallel) and _is_built(candidate):
-                _notice(candidate)
+_wide.on_request.append(watch_if_distributed)
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -1,4 +1,4 @@
-"""Keeps gradients in fp32 under FSDP2, where layers and optimizers see different parameters."""
+"""Keeps gradients right under FSDP2, where layers and optimizers see different parameters."""
 
 from typing import Any
 
@@ -6,32 +6,32 @@ from .._grads import _wide
 from . import _internals as internals
 
 
-@_wide.on_widening
-def _watch() -> None:
-    """From now on, each sharded module that exists looks before a pass whether to use fp32."""
+def _set_up_before_next_pass() -> None:
     for state in internals.fsdp_states():
-        internals.before_fsdp_forward(state, _choose_dtypes)
+        internals.before_next_fsdp_forward(state, _set_up)
 
 
-def _choose_dtypes(state: Any) -> None:
+_wide.on_change.append(_set_up_before_next_pass)
+
+
+def _set_up(state: Any) -> None:
     for group in internals.fsdp_groups(state):
-        wants_fp32 = any(
-            _wide.is_kept_wide(module) or _wide.is_widened(shard)
-            for module, shard, _ in internals.fsdp_parameters(group)
-        )
-        if wants_fp32 == internals.is_fsdp_group_followed(group):
-            continue
-        if wants_fp32:
-            internals.follow_fsdp_group(group, _use_fp32)
+        modules, shards, _ = zip(*internals.fsdp_parameters(group), strict=True)
+        trackers = list(filter(None, map(_wide.tracker_of, modules)))
+        if any(tracker.widens_all for tracker in trackers) or any(map(_wide.is_widened, shards)):
+            internals.hook_fsdp_dtypes(group, _use_fp32)
             _use_fp32(group)
         else:
-            internals.leave_fsdp_group(group)
+            internals.unhook_fsdp_dtypes(group)
+        if any(map(_wide.tracker_of, modules)):
+            internals.run_shard_hooks_once(group)
 
 
 def _use_fp32(group: Any) -> None:
     """For all of the group, since FSDP2 wants one dtype there."""
-    for _, shard, whole in internals.fsdp_parameters(group):
+    for module, shard, unsharded in internals.fsdp_parameters(group):
         _wide.widen_one(shard)
-        if whole is not None:
-            _wide.widen_one(whole)
+        if unsharded is not None:
+            _wide.widen_one(unsharded)
+        _wide.track_one(module)  # converted or not, since any move makes new shards
     internals.reduce_in_grad_dtype(group)

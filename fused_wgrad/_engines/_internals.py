@@ -4,7 +4,6 @@ Those are slow to import, so the names are not looked for beforehand. tests/dist
 """
 
 import copy
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,14 +17,14 @@ from .._torch_internals import hide_from_dynamo
 Hook = Callable[[Any], None]
 
 
-class _Hooked:
+class HookedMethod:
     """Stands in for a method of one object, which it does not keep alive. No class changes."""
 
     def __init__(self, owner: Any, name: str, before: Hook | None, after: Hook | None) -> None:
         self._owner, self._name, self._hooks = weakref.ref(owner), name, (before, after)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hooked, (self._owner(), self._name, *self._hooks)
+        return HookedMethod, (self._owner(), self._name, *self._hooks)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner, (before, after) = self._owner(), self._hooks
@@ -37,7 +36,7 @@ class _Hooked:
         return result
 
 
-hide_from_dynamo(_Hooked.__call__)
+hide_from_dynamo(HookedMethod.__call__)
 
 
 def _hook(owner: Any, name: str, before: Hook | None = None, after: Hook | None = None) -> None:
@@ -48,7 +47,7 @@ def _hook(owner: Any, name: str, before: Hook | None = None, after: Hook | None 
             f"fp32 gradients need {type(owner).__name__}.{name}, which torch {torch.__version__} "
             "does not have. Upgrade fused_wgrad, or use an older torch."
         )
-    vars(owner)[name] = _Hooked(owner, name, before, after)
+    vars(owner)[name] = HookedMethod(owner, name, before, after)
 
 
 # DistributedDataParallel.
@@ -132,80 +131,93 @@ def fsdp_groups(state: Any) -> list[Any]:
 
 def fsdp_parameters(group: Any) -> Iterator[tuple[torch.nn.Module, Tensor, Tensor | None]]:
     """Each one's module, its shard, and the parameter that layers see, once it has been made."""
-    for held in group.fsdp_params:
-        yield held._module_info.module, held.sharded_param, getattr(held, "_unsharded_param", None)
+    for param in group.fsdp_params:
+        unsharded = getattr(param, "_unsharded_param", None)
+        yield param._module_info.module, param.sharded_param, unsharded
 
 
-def before_fsdp_forward(state: Any, hook: Hook) -> None:
+def before_next_fsdp_forward(state: Any, hook: Hook) -> None:
     """Out of Dynamo's sight, and in `register_fsdp_forward_method`'s methods too."""
-    _hook(state, "_lazy_init", after=hook)
+    _hook(state, "_lazy_init", before=lambda state: delattr(state, "_lazy_init"), after=hook)
 
 
-def follow_fsdp_group(group: Any, hook: Hook) -> None:
-    """Calls `hook` when the group has worked out its dtypes, and when layers are shown weights."""
+def hook_fsdp_dtypes(group: Any, hook: Hook) -> None:
+    """Calls `hook` when the group works out its dtypes, and once when it shows layers weights."""
     _hook(group, "_init_mp_dtypes", after=hook)
-    _hook(group, "_to_unsharded", after=functools.partial(_unless_gathered_again, hook))
-    _hook(group, "post_backward", before=_zero_unused_gradients)
-
-
-def _unless_gathered_again(hook: Hook, group: Any) -> None:
-    """Backward gathers into the same parameters as its forward did."""
-    if group._training_state.name != "PRE_BACKWARD":
-        hook(group)
+    _hook(group, "_to_unsharded", before=lambda group: delattr(group, "_to_unsharded"), after=hook)
+    if hasattr(group, "reduce_scatter_unused_params"):
+        _hook(group, "post_backward", before=_zero_unused_gradients)
 
 
 def _zero_unused_gradients(group: Any) -> None:
     """For `set_reduce_scatter_unused_params`. Torch 2.13's own zeros have the weights' dtype."""
-    if getattr(group, "reduce_scatter_unused_params", False) and group.reduce_grads:
-        for _, _, whole in fsdp_parameters(group):
-            if whole is not None and whole.requires_grad and whole.grad is None:
-                whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
+    if group.reduce_scatter_unused_params and group.reduce_grads:
+        for _, _, unsharded in fsdp_parameters(group):
+            if unsharded is not None and unsharded.requires_grad and unsharded.grad is None:
+                unsharded.grad = torch.zeros_like(unsharded, dtype=unsharded.grad_dtype)
 
 
-def is_fsdp_group_followed(group: Any) -> bool:
-    return "_init_mp_dtypes" in vars(group)
-
-
-def leave_fsdp_group(group: Any) -> None:
+def unhook_fsdp_dtypes(group: Any) -> None:
     """FSDP2 chooses the dtypes again."""
+    if "_init_mp_dtypes" not in vars(group):
+        return
     for name in ("_init_mp_dtypes", "_to_unsharded", "post_backward"):
-        del vars(group)[name]
+        vars(group).pop(name, None)
     _tell_of_grad_dtypes(group)
     group._init_mp_dtypes()
-    for held in group.fsdp_params:
-        _describe_gradient(held)
-        if (whole := getattr(held, "_unsharded_param", None)) is not None:
-            whole.grad_dtype = getattr(held, "unsharded_grad_dtype", whole.dtype)
+    for param in group.fsdp_params:
+        _describe_gradient(param)
+        if (unsharded := getattr(param, "_unsharded_param", None)) is not None:
+            unsharded.grad_dtype = getattr(param, "unsharded_grad_dtype", unsharded.dtype)
+
+
+def run_shard_hooks_once(group: Any) -> None:
+    """FSDP2 reduces what is in `.grad` after each use of a module, and runs the shards' hooks.
+
+    Autograd fills `.grad` only after the last use. So where a shard has a hook, such as a step in
+    backward, a tensor hook that does nothing has our layers hand that gradient to autograd.
+    """
+    handles: list[Any] = []
+
+    def update(group: Any) -> None:
+        while handles:
+            handles.pop().remove()
+        for param in group.fsdp_params if group.reduce_grads else ():
+            shard = param.sharded_param
+            if shard._post_accumulate_grad_hooks and param.unsharded_param.requires_grad:
+                handles.append(param.unsharded_param.register_hook(lambda _: None))
+
+    _hook(group, "pre_backward", before=update)
 
 
 def reduce_in_grad_dtype(group: Any) -> None:
     """Has FSDP2 keep each `grad_dtype` as we set it, and round no gradient to 16 bits."""
-    for held in group.fsdp_params:
-        if held.reduce_dtype is not None and held.reduce_dtype.itemsize < 4:
-            held.reduce_dtype = group._reduce_dtype = None
+    for param in group.fsdp_params:
+        if param.reduce_dtype is not None and param.reduce_dtype.itemsize < 4:
+            param.reduce_dtype = group._reduce_dtype = None
     if _tell_of_grad_dtypes(group):
         group._fsdp_params_deferring_grad_upcast = []  # their grad_dtype is None in a pass
         return
     if group._orig_dtype is not None:  # to which it casts what it has reduced
         group._orig_dtype = torch.promote_types(group._orig_dtype, torch.float32)
-    for held in group.fsdp_params:
-        _describe_gradient(held)
+    for param in group.fsdp_params:
+        _describe_gradient(param)
 
 
-def _describe_gradient(held: Any) -> None:
+def _describe_gradient(param: Any) -> None:
     """FSDP2 gives a gradient its parameter's spec, and DTensor's operators believe that dtype."""
-    spec, dtype = held._sharding_spec, held.sharded_param.grad_dtype
+    spec, dtype = param._sharding_spec, param.sharded_param.grad_dtype
     if dtype is not None and spec.tensor_meta.dtype is not dtype:
-        held._sharding_spec = copy.copy(spec)
-        held._sharding_spec.tensor_meta = spec.tensor_meta._replace(dtype=dtype)
+        param._sharding_spec = copy.copy(spec)
+        param._sharding_spec.tensor_meta = spec.tensor_meta._replace(dtype=dtype)
 
 
 def _tell_of_grad_dtypes(group: Any) -> bool:
     """False for a torch before 2.15, whose FSDP2 knows nothing of them."""
-    for held in group.fsdp_params:
-        if not hasattr(held, "sharded_grad_dtype"):
+    for param in group.fsdp_params:
+        if not hasattr(param, "sharded_grad_dtype"):
             return False
-        held._capture_grad_dtype_policy(held.sharded_param)
+        param._capture_grad_dtype_policy(param.sharded_param)
     return True
 
 

@@ -1,6 +1,5 @@
-"""Gives 16-bit parameters an fp32 `.grad`, through torch's own `grad_dtype`."""
+"""Gives 16-bit parameters an fp32 `.grad` through torch's own `grad_dtype`, and keeps it so."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,46 +9,79 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 
-_NARROW = (torch.bfloat16, torch.float16)
-_MARK = "_fused_wgrad_wide"  # Dynamo can guard on an attribute, and cannot even read `grad_dtype`
+_HALF = (torch.bfloat16, torch.float16)
+_GRAD_DTYPES = dict.fromkeys((*_HALF, torch.float32), torch.float32)
 
+# A parameter whose `grad_dtype` we have set has this attribute: `_REQUESTED`, or after `release`
+# False. It is compared by identity, since a pickle keeps the attribute and loses `grad_dtype`.
+_MARK = "_fused_wgrad_grad_dtype"
+_REQUESTED = ["float32"]
 
-_listeners: list[Callable[[], None]] = []
+_REGISTER_HOOK = "register_load_state_dict_post_hook"
+_OVERRIDES = {  # a module's methods, and the tracker's that stand in for them
+    internals.MODULE_APPLY: "__call__",
+    internals.MODULE_LOAD: "load",
+    internals.MODULE_REPLICATE: "replicate",
+    "register_parameter": "register_parameter",
+    "__getstate__": "module_state",
+}
 
-
-def on_widening(listener: Callable[[], None]) -> Callable[[], None]:
-    """For DDP and FSDP2, which must be told to take fp32 gradients."""
-    _listeners.append(listener)
-    return listener
+on_request: list[Callable[[], None]] = []  # whenever fp32 gradients are asked for
+on_change: list[Callable[[], None]] = []  # when parameters may be new, or have a new `grad_dtype`
+_trackers: weakref.WeakSet["ParameterTracker"] = weakref.WeakSet()
 
 
 def widen(parameters: Iterable[Tensor]) -> None:
-    """For the 16-bit ones, frozen or not. A gradient that one has already is carried over.
+    """Asks for fp32 gradients, now or once a parameter is 16-bit. Calling it again is cheap.
 
-    It lasts until the parameter is replaced by another. Calling it again is cheap, and mends a
-    `.grad` that `Module.to` has cast since.
+    A gradient that one has already is carried over. In a converted model the request passes to
+    whatever takes the parameter's place, but not to a copy of the model.
     """
-    for parameter in parameters:
-        widen_one(parameter)
-    for listener in _listeners:
+    if sum(map(widen_one, parameters)):
+        _notify([tracker.note_requests for tracker in _trackers] + on_change)
+    _notify(on_request)
+
+
+def _notify(listeners: list[Callable[[], None]]) -> None:
+    for listener in listeners:
         listener()
 
 
-def widen_one(parameter: Tensor) -> None:
-    """With no listener told."""
-    if parameter.dtype in _NARROW and parameter.is_leaf:
-        _set_grad_dtype(parameter, torch.float32)
+def widen_one(parameter: Tensor) -> bool:
+    """Tells nobody. Returns whether anything had to change."""
+    dtype, mark = parameter.dtype, vars(parameter).get(_MARK)
+    wanted = _GRAD_DTYPES.get(dtype, dtype)
+    if mark is _REQUESTED:
+        grad = parameter.grad  # which a cast of an unconverted module rounds
+        if parameter.grad_dtype is wanted and (grad is None or grad.dtype is wanted):
+            return False
+    elif not (parameter.is_leaf and dtype.is_floating_point):
+        return False
+    elif mark is None and dtype not in _HALF and parameter.grad_dtype is not dtype:
+        return False  # the user's own choice
+    _set_grad_dtype(parameter, wanted, _REQUESTED)
+    internals.fake_without_grad(_is_requested)
+    return True
 
 
 def is_widened(parameter: Tensor) -> bool:
-    return parameter.dtype in _NARROW and parameter.grad_dtype is torch.float32
+    return parameter.dtype in _HALF and parameter.grad_dtype is torch.float32
+
+
+def _is_requested(tensor: Tensor | None) -> bool:
+    return getattr(tensor, _MARK, None) is _REQUESTED
+
+
+def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype, mark: object) -> None:
+    grad, parameter.grad = parameter.grad, None
+    parameter.grad_dtype, vars(parameter)[_MARK] = dtype, mark
+    parameter.grad = None if grad is None else grad.to(dtype)
 
 
 def allow_any_dtype(parameter: Tensor) -> None:
     """So that autograd does not round an fp32 gradient on its way to a `main_grad`."""
-    if parameter.grad_dtype in _NARROW:
-        parameter.grad_dtype = None
-        vars(parameter)[_MARK] = True
+    if parameter.grad_dtype in _HALF:
+        parameter.grad_dtype, vars(parameter)[_MARK] = None, True
 
 
 def may_be_wide(parameter: Tensor) -> bool:
@@ -62,114 +94,126 @@ def _is_wide(parameter: Tensor) -> bool:
     return parameter.grad_dtype is not parameter.dtype
 
 
-def keep_wide(root: nn.Module) -> None:
-    """`widen`, for the parameters the modules have now, or get by a cast, a copy or a load."""
-    for module in root.modules():
-        if internals.own_parameters(module):
-            if not is_kept_wide(module):
-                module.register_load_state_dict_post_hook(_after_load)
-            keeper = _Keeper(module, internals.own_parameters(module))
-            vars(module)[internals.MODULE_APPLY] = keeper
-            vars(module).update({name: getattr(keeper, name) for name in _OVERHEARD})
+def track(root: nn.Module, widens_all: bool) -> None:
+    """Makes requests for fp32 gradients last. `widens_all` makes one for every parameter."""
+    for tracker in filter(None, map(track_one, root.modules())):
+        tracker.widens_all |= widens_all
+    if widens_all:
+        widen(root.parameters())
+    _notify(on_change)
 
 
-def is_kept_wide(module: nn.Module) -> bool:
-    """Whether `grad_dtype=torch.float32` was asked for this module's own parameters."""
-    return isinstance(vars(module).get(internals.MODULE_APPLY), _Keeper)
+def track_one(module: nn.Module) -> "ParameterTracker | None":
+    """Not a scripted or traced module, which has a `__reduce__` that could not copy the tracker."""
+    parameters, tracker = internals.own_parameters(module), tracker_of(module)
+    if tracker is None and type(module).__reduce__ is object.__reduce__ and parameters:
+        return ParameterTracker(module, parameters, widens_all=False)
+    return tracker
+
+
+def tracker_of(module: nn.Module) -> "ParameterTracker | None":
+    tracker = getattr(vars(module).get(_REGISTER_HOOK), "__self__", None)
+    return tracker if isinstance(tracker, ParameterTracker) and tracker.module() is module else None
 
 
 def release(root: nn.Module) -> None:
-    """Undoes `keep_wide`."""
-    for module in filter(is_kept_wide, root.modules()):
-        for name in (internals.MODULE_APPLY, *_OVERHEARD):
-            del vars(module)[name]
-        hooks = internals.load_hooks(module)
-        for key in [key for key, hook in hooks.items() if hook is _after_load]:
-            del hooks[key]
-        for parameter in module.parameters(recurse=False):
-            if parameter.is_floating_point() and parameter.is_leaf:
-                _reset_grad_dtype(parameter)
+    """Withdraws the requests, except for parameters with a `main_grad`.
+
+    Torch cannot unset a `grad_dtype`, so the overrides stay, to make it follow later casts.
+    """
+    for tracker in filter(None, map(track_one, root.modules())):
+        tracker.widens_all, tracker.requested = False, set()
+        del vars(tracker.module())[_REGISTER_HOOK]
+    for parameter in root.parameters():
+        if _is_requested(parameter) and not hasattr(parameter, "main_grad"):
+            _set_grad_dtype(parameter, parameter.dtype, False)
+    _notify(on_change)
 
 
-_OVERHEARD = ("register_parameter", "register_load_state_dict_post_hook")
+class ParameterTracker:
+    """Sets `grad_dtype` again whenever one module's parameters are cast, moved or replaced.
 
-
-class _Keeper:
-    """Stands in for the one method through which a module is cast, moved or emptied.
-
-    As an attribute, it is copied and pickled with the module, and widens the new parameters as it
-    is rebuilt. A forward hook would cost time in every call, and `torch.compile` would not run it.
+    Torch has no hooks for that, so this overrides methods on the instance: at first only one, with
+    which it is copied and pickled, and after a request the rest. Nothing runs in forward.
     """
 
-    def __init__(self, module: nn.Module, parameters: dict[str, Tensor | None]) -> None:
-        self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory
-        self._parameters = parameters
-        widen(parameter for parameter in parameters.values() if parameter is not None)
+    def __init__(self, module: nn.Module, parameters: Any, widens_all: bool = True) -> None:
+        self.module: Any = weakref.ref(module)  # a cycle would keep a deleted model's memory
+        self._parameters, self.widens_all = parameters, widens_all
+        self.requested: set[str] = set()  # names, since sharding leaves nothing of a parameter
+        vars(module)[_REGISTER_HOOK] = self.register_load_state_dict_post_hook
+        _trackers.add(self)
+        self._refresh()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Keeper, (self._owner(), self._parameters)
+        module = nn.Module() if self.module() is None else self.module()
+        return ParameterTracker, (module, self._parameters, self.widens_all)
 
-    def _owner(self) -> nn.Module:
-        module = self._module()
-        if module is None:
-            raise RuntimeError(
-                "this module is a shallow copy of one that is gone: call fused_wgrad.convert on "
-                "it again, with grad_dtype=torch.float32"
-            )
-        return module
+    def note_requests(self) -> None:
+        names = {name for name, parameter in self._parameters.items() if _is_requested(parameter)}
+        if names - self.requested and (module := self.module()) is not None:
+            self.requested |= names
+            vars(module).update({name: getattr(self, own) for name, own in _OVERRIDES.items()})
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Assignment comes here, and so does `parallelize_module`."""
-        module = self._owner()
-        type(module).register_parameter(module, name, param)
-        widen(module.parameters(recurse=False))
+    def _refresh(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter is not None and (self.widens_all or name in self.requested):
+                widen_one(parameter)
+        self.note_requests()
+        _notify(on_request + on_change if self.requested else on_change)
+
+    def _call_original(self, name: str, *args: Any, refreshes: bool = True, **kwargs: Any) -> Any:
+        if (module := self.module()) is None:
+            raise RuntimeError("this is a shallow copy of a module that is gone: convert it again")
+        try:
+            return getattr(type(module), name)(module, *args, **kwargs)
+        finally:
+            if refreshes:
+                self._refresh()
 
     def register_load_state_dict_post_hook(self, hook: Any) -> Any:
         """The one call by which `fully_shard` shows that it has taken a parameter."""
-        module = self._owner()
-        widen(module.parameters(recurse=False))
-        return type(module).register_load_state_dict_post_hook(module, hook)
+        return self._call_original(_REGISTER_HOOK, hook)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assignment comes here. FSDP2's 16-bit cast of an fp32 shard is not what was asked for."""
+        dtypes = {getattr(p, "dtype", None) for p in (param, self._parameters.get(name))}
+        refreshes = self.widens_all or len(dtypes) == 1
+        self._call_original("register_parameter", name, param, refreshes=refreshes)
+
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        self._call_original(internals.MODULE_LOAD, *args, **kwargs)
+
+    def module_state(self) -> Any:
+        """Without the overrides, which in a shallow copy would act on the original."""
+        state = self._call_original("__getstate__", refreshes=False)
+        return _without_overrides(state) if isinstance(state, dict) else state
+
+    def replicate(self) -> nn.Module:
+        replica = self._call_original(internals.MODULE_REPLICATE, refreshes=False)
+        replica.__dict__ = _without_overrides(vars(replica))
+        return replica
 
     def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
-        module = self._owner()
-        aside = {}  # torch would round them to the parameter's dtype
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.dtype in (*_NARROW, torch.float32) and parameter.grad is not None:
-                aside[name], parameter.grad = parameter.grad, None
+        """Every cast and move. Torch would round each gradient to its parameter's dtype."""
+        saved: dict[str, tuple[object, Tensor | None]] = {}
+
+        def change_without_grad(tensor: Tensor) -> Tensor:
+            for name, parameter in self._parameters.items():
+                if parameter is tensor and hasattr(tensor, _MARK):
+                    saved[name], tensor.grad = (vars(tensor)[_MARK], tensor.grad), None
+            return change(tensor)
+
         try:
-            return getattr(type(module), internals.MODULE_APPLY)(module, change, *args, **kwargs)
+            return self._call_original(internals.MODULE_APPLY, change_without_grad, *args, **kwargs)
         finally:
-            for name, parameter in module.named_parameters(recurse=False):
-                dtype = torch.float32 if parameter.dtype in _NARROW else parameter.dtype
-                if parameter.is_leaf:
-                    _set_grad_dtype(parameter, dtype)
-                if (grad := aside.get(name)) is not None and not grad.is_meta:
-                    parameter.grad = grad.to(parameter.device, dtype)
+            for name, (mark, grad) in saved.items():
+                parameter = self._parameters[name]
+                if mark is False:
+                    _set_grad_dtype(parameter, parameter.dtype, False)
+                if grad is not None and not grad.is_meta:
+                    parameter.grad = grad.to(parameter.device, parameter.grad_dtype)
 
 
-def _after_load(module: nn.Module, _: object) -> None:
-    widen(module.parameters(recurse=False))
-
-
-def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
-    if dtype is parameter.dtype:
-        vars(parameter).pop(_MARK, None)
-    else:
-        vars(parameter)[_MARK] = True
-    grad = parameter.grad
-    if parameter.grad_dtype is not dtype or (grad is not None and grad.dtype is not dtype):
-        parameter.grad = None
-        parameter.grad_dtype = dtype
-        parameter.grad = None if grad is None else grad.to(dtype)
-
-
-def _reset_grad_dtype(parameter: Tensor) -> None:
-    """Only a new tensor's `grad_dtype` follows its dtype through casts: try to swap one in."""
-    _set_grad_dtype(parameter, parameter.dtype)
-    has_hooks = internals.tensor_hooks(parameter) or internals.post_accumulate_hooks(parameter)
-    if type(parameter) is nn.Parameter and not has_hooks:
-        fresh = nn.Parameter(parameter.data, parameter.requires_grad)
-        fresh.grad = parameter.grad
-        vars(fresh).update(vars(parameter))
-        with contextlib.suppress(RuntimeError):  # something else holds it
-            torch.utils.swap_tensors(parameter, fresh)
+def _without_overrides(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in _OVERRIDES}

@@ -36,7 +36,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript gets the stock class, around the same parameters."""
         stock = object.__new__(getattr(self, "_stock_class", nn.MultiheadAttention))
-        vars(stock).update(vars(self))
+        vars(stock).update(self.__getstate__())
         return stock
 
 

@@ -14,7 +14,7 @@ import fused_wgrad as fw
 import whole_numbers as exact
 from helpers import BF16, FP32, FP64
 from rank_pool import ON_TWO
-from set_ups import Branches, accumulate, wide_model
+from set_ups import ROOT, Branches, accumulate, wide_model
 
 OPTIONS = {
     "default": {},
@@ -141,6 +141,15 @@ def test_a_copy_of_the_wrapper(ranks, options):
     model = copy.deepcopy(model)
     accumulate(model, ranks)
     exact.assert_exact(model, ranks.size)
+
+
+@pytest.mark.only_on("2-gloo")
+def test_wrappers_that_the_release_pickled(ranks):
+    wrappers = torch.load(ROOT / "tests/data/ddp_0.1.0.pt", weights_only=False)
+    assert [wrapper.find_unused_parameters for wrapper in wrappers] == [False, True]
+    for wrapper in wrappers:
+        wrapper(torch.ones(1 + 512 * ranks.rank, 1, dtype=BF16)).sum().backward()
+        assert [parameter.grad.item() for parameter in wrapper.parameters()] == [257, 257]
 
 
 @ON_TWO

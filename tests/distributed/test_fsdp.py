@@ -2,9 +2,11 @@
 
 import copy
 import importlib
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import (
     FSDPModule,
@@ -14,6 +16,7 @@ from torch.distributed.fsdp import (
 )
 
 import fused_wgrad as fw
+from fused_wgrad._engines import _internals
 
 import whole_numbers as exact
 from helpers import BF16, FP32
@@ -171,3 +174,86 @@ def test_a_layer_that_only_one_rank_uses(ranks):
     model(torch.ones(257, 1, dtype=BF16, device=ranks.device), ranks.rank).backward()
     gradients = [exact.whole(layer.weight.grad).item() for layer in model.layers]
     assert gradients == [128.5, 128.5, 0, 0]
+
+
+@ON_TWO
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_sharding_and_casting_may_follow_the_optimizer(ranks, dtype):
+    model = fw.convert(exact.new_model(ranks.device, dtype, tied=True))
+    fw.AdamW(model.parameters())
+    shard(model, ranks.mesh(dp=-1)).bfloat16()
+    accumulate(model, ranks)
+    exact.assert_exact(model, ranks.size, tied=True)
+
+
+@ON_TWO
+def test_an_optimizer_of_fp32_shards_leaves_a_bf16_reduction_alone(ranks):
+    def gradients(optimizer):
+        torch.manual_seed(0)
+        layers = {"rnn": nn.RNN(2, 2), "norm": nn.LayerNorm(2)}  # FSDP2 assigns an RNN's weights
+        model = fw.convert(nn.ModuleDict(layers).to(ranks.device))
+        model.forward = lambda x: model.norm(x) + model.rnn.bias_ih_l0
+        optimizer(model.parameters())
+        fully_shard(model, mesh=ranks.mesh(dp=-1), mp_policy=MixedPrecisionPolicy(BF16, BF16))
+        model(torch.randn(257, 2, device=ranks.device)).sum().backward()
+        return [exact.whole(p.grad) for p in model.parameters() if p.grad is not None]
+
+    torch.testing.assert_close(gradients(fw.AdamW), gradients(torch.optim.AdamW), rtol=0, atol=0)
+
+
+@ON_TWO
+@pytest.mark.parametrize("converts", [True, False], ids=["converted", "stock"])
+def test_a_move_or_a_load_between_passes_keeps_fp32_gradients(ranks, converts):
+    model = Branches().to(ranks.device, BF16)
+    model = fw.convert(model) if converts else model
+    for module in (model.layers[0], model):
+        fully_shard(module, mesh=ranks.mesh(dp=-1), reshard_after_forward=False)
+    fw.AdamW(model.parameters())
+    changes = lambda: model.to(ranks.device), lambda: model.load_state_dict(model.state_dict())
+    ones = torch.ones(256, 1, dtype=BF16, device=ranks.device)
+    for step, change in enumerate(changes * 2, 1):
+        (model(ones, 0) + model(ones, 1)).backward()
+        with torch.no_grad():
+            model(ones, 0)  # which leaves the modules unsharded
+        change()
+        for index in (0, 1):
+            model(ones[:1], index).backward()
+            grad = model.layers[index].weight.grad
+            assert (grad * 1).dtype is FP32 and exact.whole(grad).item() == 257 * step
+
+
+@ON_TWO
+@pytest.mark.parametrize("converts_first", [True, False])
+def test_a_shards_hook_runs_once_on_the_gradient_of_several_passes(ranks, converts_first):
+    model = exact.new_model(ranks.device, FP32)
+    shard(fw.convert(model) if converts_first else model, ranks.mesh(dp=-1))
+    if not converts_first:
+        fw.convert(model)
+    seen = []
+    for name, parameter in model.named_parameters():
+        parameter.register_post_accumulate_grad_hook(
+            lambda parameter, name=name: seen.append((name, parameter.grad.clone()))
+        )
+    batches = exact.batches(ranks.rank, ranks.device)
+    sum(exact.loss_of(model(ids), target) for ids, target in batches).backward()
+    expected = exact.exact_gradients(ranks.size)
+    assert sorted(name for name, _ in seen) == sorted(expected)
+    assert all(exact.whole(grad).double().equal(expected[name]) for name, grad in seen)
+
+    model.set_requires_gradient_sync(False)  # now no hook will run, so the layers add in place
+    with fw.report(model) as report:
+        exact.loss_of(model(batches[0][0]), batches[0][1]).backward()
+    assert report.fused_share > 0.99
+
+
+@ON_TWO
+def test_later_passes_spend_no_time_on_dtypes(ranks):
+    model = shard(fw.convert(exact.new_model(ranks.device)), ranks.mesh(dp=-1))
+    optimizer = fw.AdamW(model.parameters(), lr=0.0)
+    accumulate(model, ranks)
+    with mock.patch.object(_internals, "reduce_in_grad_dtype") as set_up:
+        optimizer.step()
+        optimizer.zero_grad()
+        accumulate(model, ranks)
+    set_up.assert_not_called()
+    exact.assert_exact(model, ranks.size)

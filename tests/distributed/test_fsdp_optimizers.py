@@ -53,7 +53,7 @@ def test_an_overflow_in_one_shard_skips_the_step_on_all(ranks, kind):
 def test_a_main_grad_is_refused(ranks):
     model = shard(wide_model(ranks), ranks.mesh(dp=-1))
     with pytest.raises(TypeError, match=r"fused_wgrad\.AdamW"):
-        fw.MixedPrecisionOptimizer(torch.optim.AdamW(model.parameters()))
+        fw.attach_main_grads(model.parameters())
 
 
 @pytest.mark.parametrize("kind", exact.OPTIMIZERS)

@@ -107,7 +107,7 @@ def under_accelerates_fsdp(kind, folder):
         transformer_cls_names_to_wrap=["Block"],
         cpu_ram_efficient_loading=False,
     )
-    model = fw.convert(WithLoss().bfloat16(), grad_dtype=torch.float32)
+    model = fw.convert(WithLoss().bfloat16())
     optimizer = checked_optimizer(kind, model)
     model, prepared = accelerator.prepare(model, optimizer)
     assert isinstance(model.blocks[0], FSDPModule)
