@@ -185,8 +185,11 @@ def fake_without_grad(is_ours: Callable[[Tensor], bool]) -> None:
     def safe_grad(tensor: Tensor) -> Tensor | None:
         grad = original(tensor)
         would_fail = grad is not None and grad.dtype is not tensor.dtype and is_ours(tensor)
-        return None if would_fail and torch._guards.CompileContext.try_get() else grad
+        # Other tracers, compiled autograd's among them, read the fake's. They have no frame.
+        frame = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None)
+        return None if would_fail and frame is not None else grad
 
+    hide_from_dynamo(safe_grad)
     original: Any = getattr(torch._subclasses.meta_utils, "safe_grad", None)
     # If Dynamo has not been imported yet, it will take ours from the first.
     for name in ("torch._subclasses.meta_utils", "torch._dynamo.variables.builder"):

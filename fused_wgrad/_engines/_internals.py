@@ -183,11 +183,16 @@ def run_shard_hooks_once(group: Any) -> None:
         while handles:
             handles.pop().remove()
         for param in group.fsdp_params if group.reduce_grads else ():
-            shard = param.sharded_param
-            if shard._post_accumulate_grad_hooks and param.unsharded_param.requires_grad:
+            hooks = param.sharded_param._post_accumulate_grad_hooks
+            if hooks and param.unsharded_param.requires_grad and not _are_ours(hooks.values()):
                 handles.append(param.unsharded_param.register_hook(lambda _: None))
 
     _hook(group, "pre_backward", before=update)
+
+
+def _are_ours(hooks: Any) -> bool:
+    """A report's, which must not change what it reports."""
+    return all(str(getattr(h, "func", h).__module__).startswith("fused_wgrad.") for h in hooks)
 
 
 def reduce_in_grad_dtype(group: Any) -> None:

@@ -190,9 +190,10 @@ def test_sharding_and_casting_may_follow_the_optimizer(ranks, dtype):
 def test_an_optimizer_of_fp32_shards_leaves_a_bf16_reduction_alone(ranks):
     def gradients(optimizer):
         torch.manual_seed(0)
-        layers = {"rnn": nn.RNN(2, 2), "norm": nn.LayerNorm(2)}  # FSDP2 assigns an RNN's weights
-        model = fw.convert(nn.ModuleDict(layers).to(ranks.device))
-        model.forward = lambda x: model.norm(x) + model.rnn.bias_ih_l0
+        model = nn.LayerNorm(2)
+        model.rnn = nn.RNN(2, 2)  # whose weights FSDP2 assigns in each pass
+        model.register_forward_hook(lambda module, _, output: output + module.rnn.bias_ih_l0)
+        fw.convert(model.to(ranks.device))
         optimizer(model.parameters())
         fully_shard(model, mesh=ranks.mesh(dp=-1), mp_policy=MixedPrecisionPolicy(BF16, BF16))
         model(torch.randn(257, 2, device=ranks.device)).sum().backward()

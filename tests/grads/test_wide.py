@@ -10,6 +10,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_wgrad as fw
 
@@ -301,6 +302,13 @@ def test_dynamo_treats_other_peoples_parameters_as_before():
     weight.grad = torch.ones(2)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="dtype mismatch"):
         torch.compile(lambda: weight * 2, backend="eager", fullgraph=True)()
+
+
+def test_another_tracer_never_finds_the_gradient_missing():
+    layer = fw.convert(nn.Linear(2, 2, dtype=BF16), grad_dtype=FP32)
+    layer(torch.ones(2, dtype=BF16)).sum().backward()
+    with pytest.raises(RuntimeError, match="grad_dtype"):
+        make_fx(lambda weight: weight.grad, tracing_mode="fake")(layer.weight)
 
 
 COMPILES_LATER = """
