@@ -29,9 +29,9 @@ def watch() -> None:
     hide_from_dynamo(_on_registration)  # it fails on a half-built module
     register_module_module_registration_hook(_on_registration)
     if dist.is_available() and dist.is_initialized():
-        for candidate in gc.get_objects():
-            if issubclass(type(candidate), DistributedDataParallel) and _is_built(candidate):
-                _notice(candidate)
+        for found in gc.get_objects():
+            if issubclass(type(found), DistributedDataParallel) and "reducer" in vars(found):
+                _notice(found)
 
 
 def watch_if_distributed() -> None:
@@ -55,17 +55,13 @@ def _notice(wrapper: nn.Module) -> None:
     internals.before_ddp_forward(wrapper, _ddp_buckets.before_forward)
 
 
-def _is_built(wrapper: nn.Module) -> bool:
-    return "reducer" in vars(wrapper)
-
-
 def wrapper_of(parameter: Tensor) -> Any:
     """The one that reduces this parameter's gradient, or None. Call `watch` first."""
     if not _wrappers:
         return None
     for wrapper, ids in list(_wrappers.items()):
         if ids is None:
-            if not _is_built(wrapper):
+            if "reducer" not in vars(wrapper):  # it is still being built
                 continue
             ids = _wrappers[wrapper] = frozenset(map(id, internals.ddp_parameters(wrapper)))
         if id(parameter) in ids:

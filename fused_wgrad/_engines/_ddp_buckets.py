@@ -11,21 +11,21 @@ from .._grads import _wide
 from .._torch_internals import never_compiled, running_pass
 from . import _internals as internals
 
-# Each wrapper that has them, and whether it is we who average them.
-_widened: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+# For each wrapper, whether it is we who average them.
+_with_fp32_buckets: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
 @never_compiled
 def before_forward(ddp: Any) -> None:
     if not torch.is_grad_enabled():  # one rank may evaluate alone
         return
-    if ddp not in _widened:
+    if ddp not in _with_fp32_buckets:
         trained = [p for p in internals.ddp_parameters(ddp) if p.requires_grad]
         if not any(map(_wide.is_widened, trained)):
             return
-        _widen_all(trained)
-        _widened[ddp] = _widen_buckets(ddp)
-    if _widened[ddp] and internals.divides_by_ranks_left(ddp):
+        _give_fp32_gradients(trained)
+        _with_fp32_buckets[ddp] = _make_fp32_buckets(ddp)
+    if _with_fp32_buckets[ddp] and internals.divides_by_ranks_left(ddp):
         raise _cannot_have_both("divide_by_initial_world_size=False")
 
 
@@ -36,7 +36,7 @@ def _cannot_have_both(other: str) -> RuntimeError:
     )
 
 
-def _widen_all(parameters: list[Tensor]) -> None:
+def _give_fp32_gradients(parameters: list[Tensor]) -> None:
     """DDP takes one dtype for all its buckets."""
     for parameter in parameters:
         if parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -45,11 +45,10 @@ def _widen_all(parameters: list[Tensor]) -> None:
                 "DistributedDataParallel must reduce in float32 for its 16-bit parameters. Cast "
                 "that one to float32, or give its module a DistributedDataParallel of its own."
             )
-    for parameter in parameters:
-        _wide.widen_one(parameter)
+    _wide.widen(parameters)
 
 
-def _widen_buckets(ddp: Any) -> bool:
+def _make_fp32_buckets(ddp: Any) -> bool:
     if not ddp.find_unused_parameters or ddp.static_graph:
         internals.set_bucket_dtype(ddp, torch.float32)
         internals.rebuild_buckets(ddp)
@@ -73,12 +72,12 @@ def _fill_and_reduce(reduction: tuple[Callable[..., Any], Any], bucket: Any) -> 
             if parameter.grad is None:
                 place.zero_()
             else:
-                _as_ddp_reads(place, parameter).copy_(parameter.grad)
+                _with_strides_of(place, parameter).copy_(parameter.grad)
     hook, state = reduction
     return hook(state, bucket)
 
 
-def _as_ddp_reads(place: Tensor, parameter: Tensor) -> Tensor:
+def _with_strides_of(place: Tensor, parameter: Tensor) -> Tensor:
     """With the parameter's strides if it is dense, as a channels-last one is."""
     if parameter.is_contiguous():
         return place

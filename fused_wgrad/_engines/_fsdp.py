@@ -17,7 +17,7 @@ _wide.on_change.append(_set_up_before_next_pass)
 def _set_up(state: Any) -> None:
     for group in internals.fsdp_groups(state):
         modules, shards, _ = zip(*internals.fsdp_parameters(group), strict=True)
-        trackers = list(filter(None, map(_wide.tracker_of, modules)))
+        trackers = filter(None, map(_wide.tracker_of, modules))
         if any(tracker.widens_all for tracker in trackers) or any(map(_wide.is_widened, shards)):
             internals.hook_fsdp_dtypes(group, _use_fp32)
             _use_fp32(group)

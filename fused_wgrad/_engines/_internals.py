@@ -117,10 +117,8 @@ def divides_by_ranks_left(ddp: Any) -> bool:
 def fsdp_states() -> list[Any]:
     """The live ones. A parameter bears no mark that leads to its state."""
     registry = sys.modules.get("torch.distributed._composable_state")
-    if registry is None or not registry._module_state_mapping:
-        return []
-    states = (reference() for reference in list(registry._module_state_mapping.values()))
-    return [state for state in states if hasattr(state, "_mp_policy")]
+    references = [] if registry is None else list(registry._module_state_mapping.values())
+    return [state for ref in references if hasattr(state := ref(), "_mp_policy")]
 
 
 def fsdp_groups(state: Any) -> list[Any]:
@@ -163,7 +161,7 @@ def unhook_fsdp_dtypes(group: Any) -> None:
         return
     for name in ("_init_mp_dtypes", "_to_unsharded", "post_backward"):
         vars(group).pop(name, None)
-    _tell_of_grad_dtypes(group)
+    _capture_grad_dtypes(group)
     group._init_mp_dtypes()
     for param in group.fsdp_params:
         _describe_gradient(param)
@@ -184,14 +182,14 @@ def run_shard_hooks_once(group: Any) -> None:
             handles.pop().remove()
         for param in group.fsdp_params if group.reduce_grads else ():
             hooks = param.sharded_param._post_accumulate_grad_hooks
-            if hooks and param.unsharded_param.requires_grad and not _are_ours(hooks.values()):
+            if hooks and param.unsharded_param.requires_grad and not _are_reports(hooks.values()):
                 handles.append(param.unsharded_param.register_hook(lambda _: None))
 
     _hook(group, "pre_backward", before=update)
 
 
-def _are_ours(hooks: Any) -> bool:
-    """A report's, which must not change what it reports."""
+def _are_reports(hooks: Any) -> bool:
+    """A report hooks the shards too, and must not change what it reports."""
     return all(str(getattr(h, "func", h).__module__).startswith("fused_wgrad.") for h in hooks)
 
 
@@ -200,7 +198,7 @@ def reduce_in_grad_dtype(group: Any) -> None:
     for param in group.fsdp_params:
         if param.reduce_dtype is not None and param.reduce_dtype.itemsize < 4:
             param.reduce_dtype = group._reduce_dtype = None
-    if _tell_of_grad_dtypes(group):
+    if _capture_grad_dtypes(group):
         group._fsdp_params_deferring_grad_upcast = []  # their grad_dtype is None in a pass
         return
     if group._orig_dtype is not None:  # to which it casts what it has reduced
@@ -217,13 +215,12 @@ def _describe_gradient(param: Any) -> None:
         param._sharding_spec.tensor_meta = spec.tensor_meta._replace(dtype=dtype)
 
 
-def _tell_of_grad_dtypes(group: Any) -> bool:
+def _capture_grad_dtypes(group: Any) -> bool:
     """False for a torch before 2.15, whose FSDP2 knows nothing of them."""
-    for param in group.fsdp_params:
-        if not hasattr(param, "sharded_grad_dtype"):
-            return False
+    params = [param for param in group.fsdp_params if hasattr(param, "sharded_grad_dtype")]
+    for param in params:
         param._capture_grad_dtype_policy(param.sharded_param)
-    return True
+    return bool(params)
 
 
 def is_of_fsdp1(parameter: Tensor) -> bool:

@@ -78,22 +78,6 @@ def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype, mark: object) -> None
     parameter.grad = None if grad is None else grad.to(dtype)
 
 
-def allow_any_dtype(parameter: Tensor) -> None:
-    """So that autograd does not round an fp32 gradient on its way to a `main_grad`."""
-    if parameter.grad_dtype in _HALF:
-        parameter.grad_dtype, vars(parameter)[_MARK] = None, True
-
-
-def may_be_wide(parameter: Tensor) -> bool:
-    """Whether a 16-bit parameter takes fp32 gradients. For code that `torch.compile` traces."""
-    return hasattr(parameter, _MARK) or _is_wide(parameter)
-
-
-@internals.asked_once_by_dynamo
-def _is_wide(parameter: Tensor) -> bool:
-    return parameter.grad_dtype is not parameter.dtype
-
-
 def track(root: nn.Module, widens_all: bool) -> None:
     """Makes requests for fp32 gradients last. `widens_all` makes one for every parameter."""
     for tracker in filter(None, map(track_one, root.modules())):
@@ -105,10 +89,10 @@ def track(root: nn.Module, widens_all: bool) -> None:
 
 def track_one(module: nn.Module) -> "ParameterTracker | None":
     """Not a scripted or traced module, which has a `__reduce__` that could not copy the tracker."""
-    parameters, tracker = internals.own_parameters(module), tracker_of(module)
-    if tracker is None and type(module).__reduce__ is object.__reduce__ and parameters:
-        return ParameterTracker(module, parameters, widens_all=False)
-    return tracker
+    parameters = internals.own_parameters(module)
+    if type(module).__reduce__ is not object.__reduce__ or not parameters:
+        return None
+    return tracker_of(module) or ParameterTracker(module, parameters, widens_all=False)
 
 
 def tracker_of(module: nn.Module) -> "ParameterTracker | None":

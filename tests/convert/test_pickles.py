@@ -29,8 +29,10 @@ def test_a_released_model_loads_and_trains():
         output, first_loss = backward()
     assert report.fused_share == 272 / 288
     torch.testing.assert_close(output, saved["output"])
-    gradients = [getattr(p, "main_grad", p.grad) for p in model.parameters()]
-    torch.testing.assert_close(gradients, saved["gradients"], rtol=2**-6, atol=1e-3)
+    gradients = [p.grad for p in model.parameters()]
+    torch.testing.assert_close(
+        gradients, saved["gradients"], rtol=2**-6, atol=1e-3, check_dtype=False
+    )
     assert isinstance(saved["norms"], fw.Norms)
 
     optimizer = fw.MasterWeights(torch.optim.AdamW(model.parameters(), 3e-2))
@@ -58,8 +60,8 @@ def test_a_model_released_with_an_option_trains_as_a_new_one(name, dtype, grad_d
     fw.convert(new, grad_dtype=FP32 if grad_dtype is FP32 else None)
     for model in (old, new):
         model(torch.arange(4)).square().sum().backward()
-    gradients = [getattr(p, "main_grad", p.grad) for p in old.parameters()]
-    torch.testing.assert_close(gradients, [p.grad for p in new.parameters()], rtol=0, atol=0)
+    for ours, theirs in zip(old.parameters(), new.parameters(), strict=True):
+        assert ours.grad.double().equal(theirs.grad.double())
     for model in (old, new):
         optimizer = fw.MasterWeights(torch.optim.SGD(model.parameters(), lr=0.01))
         for _ in range(2):

@@ -47,6 +47,13 @@ def accumulate(model, ranks, syncs_each=False, replica=None, autocast=False):
             exact.loss_of(output, target).backward()
 
 
+def assert_holds_the_gradients(flat, parameters):
+    """The buffer of `attach_main_grads`, whose other elements must be zero."""
+    used = [parameter for parameter in parameters if parameter.grad is not None]
+    assert all(parameter.main_grad.equal(parameter.grad) for parameter in used)
+    assert flat.count_nonzero() == sum(parameter.grad.count_nonzero() for parameter in used)
+
+
 def torchrun(size, script, *arguments, needs):
     for name in needs:
         if importlib.util.find_spec(name) is None:

@@ -1,4 +1,4 @@
-"""`fuse_compiled` under FSDP2 and checkpointing, with a real model."""
+"""Compiled blocks under FSDP2 and checkpointing, with a real model."""
 
 import copy
 
@@ -29,7 +29,7 @@ def test_compiled_blocks_are_fused_and_follow_fp64(ranks, checkpoints):
     )
     model = transformers.LlamaForCausalLM(config).to(ranks.device, BF16)
     reference = copy.deepcopy(model).double()
-    fw.convert(model, grad_dtype=FP32, fuse_compiled=True)
+    fw.convert(model, grad_dtype=FP32)
     blocks = model.model.layers
     for index, block in enumerate(blocks):
         blocks[index] = checkpoint_wrapper(block)

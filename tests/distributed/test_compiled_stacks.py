@@ -36,10 +36,24 @@ def test_under_fsdp(ranks, fuse_compiled, checkpoints):
 
 
 @pytest.mark.only_on("2-gloo", "2-nccl")
+def test_a_block_recompiles_while_its_unsharded_parameters_hold_gradients(ranks):
+    model = wide_model(ranks)
+    for block in model.blocks:
+        block.compile(backend="aot_eager", fullgraph=True)
+    shard(model, ranks.mesh(dp=-1))
+    for index, (ids, target) in enumerate(exact.batches(ranks.rank, ranks.device)):
+        if index < 2:
+            torch.compiler.reset()
+        model.set_requires_gradient_sync(index == exact.MICRO_BATCHES - 1)
+        exact.loss_of(model(ids), target).backward()
+    exact.assert_exact(model, ranks.size)
+
+
+@pytest.mark.only_on("2-gloo", "2-nccl")
 @pytest.mark.parametrize("compiles", ["blocks", "model", "wrapper"])
 def test_under_ddp(ranks, compiles):
     torch.compiler.reset()
-    model = wide_model(ranks, fuse_compiled=True)
+    model = wide_model(ranks)
     for module in {"blocks": model.blocks, "model": [model], "wrapper": []}[compiles]:
         module.compile(backend="aot_eager")
     wrapped = DistributedDataParallel(model)
@@ -54,7 +68,7 @@ def test_under_ddp(ranks, compiles):
 @pytest.mark.only_on("4-gloo")
 def test_under_hsdp_with_fp32_shards(ranks):
     torch.compiler.reset()
-    model = wide_model(ranks, FP32, fuse_compiled=True)
+    model = wide_model(ranks, FP32)
     for block in model.blocks:
         block.compile(backend="aot_eager")
     shard(model, ranks.mesh(replicate=2, shard=2), mp_policy=MixedPrecisionPolicy(BF16))

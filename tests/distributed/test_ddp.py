@@ -14,7 +14,7 @@ import fused_wgrad as fw
 import whole_numbers as exact
 from helpers import BF16, FP32, FP64
 from rank_pool import ON_TWO
-from set_ups import ROOT, Branches, accumulate, wide_model
+from set_ups import ROOT, Branches, accumulate, assert_holds_the_gradients, wide_model
 
 OPTIONS = {
     "default": {},
@@ -42,6 +42,38 @@ def test_gradients_are_summed_and_reduced_in_fp32(ranks, options, converts_first
         accumulate(model, ranks, syncs_each)
         exact.assert_exact(model, ranks.size)
         model.zero_grad(set_to_none=step == 0)
+
+
+@ON_TWO
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("attaches_first", [True, False], ids=["attach-first", "wrap-first"])
+def test_attached_main_grads_are_reduced(ranks, options, dtype, attaches_first):
+    model = fw.convert(exact.new_model(ranks.device, dtype))
+    flat = fw.attach_main_grads(model.parameters()) if attaches_first else None
+    model = DistributedDataParallel(model, **OPTIONS[options])
+    flat = flat if attaches_first else fw.attach_main_grads(model.parameters())
+    for step, syncs_each in enumerate((True, False, False)):
+        accumulate(model, ranks, syncs_each)
+        exact.assert_exact(model, ranks.size)
+        assert_holds_the_gradients(flat, model.parameters())
+        model.zero_grad(set_to_none=step == 0)
+
+
+@ON_TWO
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("options", ["find-unused", "find-unused-bucket-view"])
+def test_attached_main_grads_that_only_some_ranks_or_steps_use(ranks, options, dtype):
+    model = fw.convert(Branches().to(ranks.device, dtype))
+    flat = fw.attach_main_grads(model.parameters())
+    wrapped = DistributedDataParallel(model, **OPTIONS[options])
+    ones = torch.ones(257, 1, dtype=dtype, device=ranks.device)
+    for first in (0, 1, 2, 0):  # a rank's layer is the one that the other had in the last step
+        model.zero_grad()
+        wrapped(ones, first + ranks.rank).backward()
+        expected = [128.5 if index - first in (0, 1) else 0 for index in range(4)]
+        assert [layer.weight.main_grad.item() for layer in model.layers] == expected
+        assert_holds_the_gradients(flat, model.parameters())
 
 
 @pytest.mark.parametrize("kind", exact.OPTIMIZERS)

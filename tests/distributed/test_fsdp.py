@@ -224,9 +224,12 @@ def test_a_move_or_a_load_between_passes_keeps_fp32_gradients(ranks, converts):
 
 
 @ON_TWO
-@pytest.mark.parametrize("converts_first", [True, False])
-def test_a_shards_hook_runs_once_on_the_gradient_of_several_passes(ranks, converts_first):
-    model = exact.new_model(ranks.device, FP32)
+@pytest.mark.parametrize("order", ["convert, shard", "shard, convert", "convert, compile, shard"])
+def test_a_shards_hook_runs_once_on_the_gradient_of_several_passes(ranks, order):
+    torch.compiler.reset()
+    model, converts_first = exact.new_model(ranks.device, FP32), order.startswith("convert")
+    for block in model.blocks if "compile" in order else ():
+        block.compile(backend="aot_eager")
     shard(fw.convert(model) if converts_first else model, ranks.mesh(dp=-1))
     if not converts_first:
         fw.convert(model)

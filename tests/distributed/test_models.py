@@ -46,7 +46,7 @@ def with_compiled_experts(model):
     torch.compiler.reset()
     for layer in model.model.layers:
         layer.mlp.compile(fullgraph=True, backend="aot_eager")
-    return convert(model, fuse_compiled=True)
+    return convert(model)
 
 
 ENGINES = {

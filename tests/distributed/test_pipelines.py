@@ -20,6 +20,7 @@ from fused_wgrad._norms import _sharding
 import whole_numbers as exact
 from helpers import BF16, FP32, assert_norm, exact_norm
 from ranks import run_on_ranks
+from set_ups import assert_holds_the_gradients
 
 ON_GLOO = pytest.mark.only_on("2-gloo", "4-gloo")
 V_SHAPED = pytest.mark.skipif(
@@ -104,6 +105,20 @@ def test_schedules_give_the_exact_gradients(ranks, name, checkpoints):
             step()
         assert_exact(parts)
         assert report.fused_share > 0.95 or "ZeroBubble" in name
+
+
+@pytest.mark.only_on("2-gloo")
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if "ZBV" not in name])
+def test_attached_main_grads_hold_the_micro_batches_mean(ranks, name):
+    model = fw.convert(exact.new_model("cpu"))
+    parts, step = pipeline(model, name, ranks.mesh(pp=-1))
+    parameters = [parameter for part in parts for parameter in part.parameters()]
+    flat = fw.attach_main_grads(parameters)
+    for _ in range(2):
+        model.zero_grad()
+        step()
+        assert_exact(parts)
+        assert_holds_the_gradients(flat, parameters)
 
 
 @pytest.mark.only_on("4-gloo")
@@ -205,9 +220,9 @@ def test_a_bare_init_process_group(device):
 
 
 @pytest.mark.only_on("2-gloo")
-def test_fuse_compiled_fuses_under_1f1b(ranks):
+def test_compiled_blocks_fuse_under_1f1b(ranks):
     torch.compiler.reset()
-    model = fw.convert(exact.new_model("cpu"), grad_dtype=FP32, fuse_compiled=True)
+    model = fw.convert(exact.new_model("cpu"), grad_dtype=FP32)
     for block in model.blocks:
         block.compile(backend="aot_eager")
     parts, step = pipeline(model, "Schedule1F1B", ranks.mesh(pp=-1))
@@ -280,15 +295,14 @@ def test_every_kind_of_layer_in_a_zero_bubble_backward(depth):
 
 
 @torch._functorch.config.patch(donated_buffer=False)  # or torch itself refuses
-def test_fuse_compiled_raises_in_the_two_halves_of_a_zero_bubble_backward():
+def test_a_compiled_block_in_the_two_halves_of_a_zero_bubble_backward():
     from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
     torch.compiler.reset()
-    block = fw.convert(exact.Block(), fuse_compiled=True)
-    block.compile(backend="aot_eager")
-    input = torch.ones(2, exact.WIDTH, requires_grad=True)
+    block, input = exact.Block(), torch.ones(2, exact.WIDTH, requires_grad=True)
+    expected = torch.autograd.grad(block(input).sum(), list(block.parameters()))
+    fw.convert(block).compile(backend="aot_eager")
     output = block(input)  # torch 2.11 would free a compiled node that nothing holds
     _, groups = stage_backward_input([output.sum()], None, [input], block.parameters())
-    with pytest.raises(RuntimeError, match="without fuse_compiled"):
-        stage_backward_weight(block.parameters(), groups)
-    assert all(parameter.grad is None for parameter in block.parameters())
+    stage_backward_weight(block.parameters(), groups)
+    torch.testing.assert_close([parameter.grad for parameter in block.parameters()], expected)

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_wgrad as fw
 
-from helpers import BF16, FP16, FP32, FP64, assert_matches, product, randn
+from helpers import BF16, FP16, FP32, FP64, assert_matches, assert_norm, exact_norm, product, randn
 
 
 def stock_model(device="cpu", dtype=BF16):
@@ -204,27 +204,38 @@ def test_a_shallow_copy_with_its_own_parameters_is_a_module_of_its_own(make, dup
     assert pickled(twin.float())(torch.ones(8)).eq(8).all()
 
 
+CAPTURES = {
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+}
+if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+    CAPTURES.update(script=lambda model, x: torch.jit.script(model), trace=torch.jit.trace)
+
+
 @pytest.mark.parametrize("make", [lambda: fw.convert(stock_model()), wide_model, by_optimizer])
-@pytest.mark.parametrize(
-    "capture",
-    [
-        lambda model, x: torch.jit.script(model),
-        torch.jit.trace,
-        lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.export.export(model, (x,)).module(),
-    ],
-    ids=["script", "trace", "fx", "export"],
-)
+@pytest.mark.parametrize("capture", CAPTURES)
 def test_a_model_can_still_be_captured(make, capture):
     x = randn(4, 8, dtype=BF16)
-    assert capture(make(), x)(x).equal(stock_model()(x))
+    assert CAPTURES[capture](make(), x)(x).equal(stock_model()(x))
 
 
-def test_a_model_may_hold_scripted_and_traced_modules():
-    parts = torch.jit.script(nn.LayerNorm(8)), torch.fx.symbolic_trace(nn.LayerNorm(8))
-    model = fw.convert(nn.Sequential(nn.Linear(8, 8), *parts).bfloat16(), grad_dtype=FP32)
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_a_model_may_hold_a_captured_module(capture):
+    norm = CAPTURES[capture](nn.LayerNorm(8, dtype=BF16), randn(4, 8, dtype=BF16))
+    model = fw.convert(nn.Sequential(nn.Linear(8, 8, dtype=BF16), norm), grad_dtype=FP32)
     assert backward(model) == {FP32}
-    assert pickled(model[2]).weight.eq(1).all()
+    assert capture != "fx" or pickled(model)[1].weight.eq(1).all()
+
+
+def test_a_cast_leaves_gradients_in_the_flat_buffer(device):
+    model = fw.convert(stock_model(device))
+    flat = fw.attach_main_grads(model.parameters())
+    backward(model)
+    before = flat.clone()
+    model.to(device).half()
+    assert flat.equal(before) and all(p.grad is p.main_grad for p in model.parameters())
+    assert backward(fw.unconvert(model).bfloat16()) == {FP32}
+    assert_norm(flat.norm(), exact_norm(p.grad for p in model.parameters()))
 
 
 def test_a_lazy_layer_gets_fp32_gradients():
