@@ -13,6 +13,10 @@ from . import _internals as internals
 
 # For each wrapper, whether it is we who average them.
 _with_fp32_buckets: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_CONFLICT = (
+    "with fp32 gradients of 16-bit weights, DistributedDataParallel cannot have both "
+    "find_unused_parameters=True and {}. Drop one of them."
+)
 
 
 @never_compiled
@@ -26,14 +30,7 @@ def before_forward(ddp: Any) -> None:
         _give_fp32_gradients(trained)
         _with_fp32_buckets[ddp] = _make_fp32_buckets(ddp)
     if _with_fp32_buckets[ddp] and internals.divides_by_ranks_left(ddp):
-        raise _cannot_have_both("divide_by_initial_world_size=False")
-
-
-def _cannot_have_both(other: str) -> RuntimeError:
-    return RuntimeError(
-        "with fp32 gradients of 16-bit weights, DistributedDataParallel cannot have both "
-        f"find_unused_parameters=True and {other}. Drop one of them."
-    )
+        raise RuntimeError(_CONFLICT.format("divide_by_initial_world_size=False"))
 
 
 def _give_fp32_gradients(parameters: list[Tensor]) -> None:
@@ -58,7 +55,7 @@ def _make_fp32_buckets(ddp: Any) -> bool:
 
     own = internals.take_comm_hook(ddp)
     if not internals.set_bucket_dtype(ddp, torch.float32):
-        raise _cannot_have_both("a sparse embedding")
+        raise RuntimeError(_CONFLICT.format("a sparse embedding"))
     internals.set_comm_hook(ddp, own or (allreduce_hook, ddp.process_group), _fill_and_reduce)
     return own is None
 

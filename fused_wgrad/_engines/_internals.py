@@ -182,15 +182,12 @@ def run_shard_hooks_once(group: Any) -> None:
             handles.pop().remove()
         for param in group.fsdp_params if group.reduce_grads else ():
             hooks = param.sharded_param._post_accumulate_grad_hooks
-            if hooks and param.unsharded_param.requires_grad and not _are_reports(hooks.values()):
-                handles.append(param.unsharded_param.register_hook(lambda _: None))
+            if hooks and param.unsharded_param.requires_grad:
+                homes = (getattr(getattr(h, "func", h), "__module__", None) for h in hooks.values())
+                if not all(str(home).startswith("fused_wgrad.") for home in homes):  # a report's
+                    handles.append(param.unsharded_param.register_hook(lambda _: None))
 
     _hook(group, "pre_backward", before=update)
-
-
-def _are_reports(hooks: Any) -> bool:
-    """A report hooks the shards too, and must not change what it reports."""
-    return all(str(getattr(h, "func", h).__module__).startswith("fused_wgrad.") for h in hooks)
 
 
 def reduce_in_grad_dtype(group: Any) -> None:

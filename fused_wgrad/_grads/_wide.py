@@ -170,8 +170,7 @@ class ParameterTracker:
 
     def module_state(self) -> Any:
         """Without the overrides, which in a shallow copy would act on the original."""
-        state = self._call_original("__getstate__", refreshes=False)
-        return _without_overrides(state) if isinstance(state, dict) else state
+        return _without_overrides(self._call_original("__getstate__", refreshes=False))
 
     def replicate(self) -> nn.Module:
         replica = self._call_original(internals.MODULE_REPLICATE, refreshes=False)
@@ -199,5 +198,5 @@ class ParameterTracker:
                     parameter.grad = grad.to(parameter.device, parameter.grad_dtype)
 
 
-def _without_overrides(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if name not in _OVERRIDES}
+def _without_overrides(state: Any) -> Any:
+    return {k: state[k] for k in state if k not in _OVERRIDES} if isinstance(state, dict) else state

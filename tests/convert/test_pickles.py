@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from small_models import train_both
 
 import fused_wgrad as fw
 
 from helpers import BF16, FP32
-from small_models import train_both
 
 DATA = Path(__file__).parents[1] / "data"
 

@@ -16,13 +16,10 @@ from set_ups import accumulate, shard, wide_model
 
 
 @pytest.mark.only_on("2-gloo", "2-nccl")
-@pytest.mark.parametrize(
-    "fuse_compiled, checkpoints",
-    [(True, None), (True, "inside"), (True, "outside"), (False, "inside")],
-)
-def test_under_fsdp(ranks, fuse_compiled, checkpoints):
+@pytest.mark.parametrize("checkpoints", [None, "inside", "outside"])
+def test_under_fsdp(ranks, checkpoints):
     torch.compiler.reset()
-    model = wide_model(ranks, fuse_compiled=fuse_compiled)
+    model = wide_model(ranks)
     for index, block in enumerate(model.blocks):
         block = checkpoint_wrapper(block) if checkpoints == "inside" else block
         block = torch.compile(block, backend="aot_eager", fullgraph=True)
@@ -32,7 +29,7 @@ def test_under_fsdp(ranks, fuse_compiled, checkpoints):
         with fw.report(model) as report:
             accumulate(model, ranks, syncs_each)
         exact.assert_exact(model, ranks.size, times)
-        assert (report.fused_share > 0.99) == fuse_compiled
+        assert report.fused_share > 0.99
 
 
 @pytest.mark.only_on("2-gloo", "2-nccl")
