@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+Found = TypeVar("Found")
 Question = TypeVar("Question", bound=Callable[..., bool])
 
 missing: list[str] = []
@@ -45,21 +46,16 @@ def _tensor_attribute(name: str) -> Callable[[Tensor], Any]:
     return lambda tensor: getattr(tensor, name, None)
 
 
+@functools.cache
 def allow_fusing() -> bool:
     """Whether this torch has every name. If not, it warns once."""
-    if missing and not torch.compiler.is_dynamo_compiling():
-        _warn_of_missing_names()
+    if missing:
+        message = (
+            f"fused_wgrad: torch {torch.__version__} does not have {', '.join(missing)}, so "
+            "gradients go through autograd. They are right, but not fused. Upgrade fused_wgrad."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return not missing
-
-
-@functools.cache
-def _warn_of_missing_names() -> None:
-    warnings.warn(
-        f"fused_wgrad: torch {torch.__version__} does not have {', '.join(missing)}, so gradients "
-        "go through autograd and are not fused. They are still right. Upgrade fused_wgrad.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
 
 
 # What the running backward pass is doing. Torch's own checkpointing asks the same.
@@ -95,7 +91,6 @@ delayed_error = _find("_C._functions.DelayedError")
 # Whatever traces, transforms or watches a call must see the operations that stock makes.
 in_functorch = _find("_C._are_functorch_transforms_active")
 in_jit_trace = _find("_C._is_tracing") if hasattr(torch.jit, "trace") else lambda: False
-in_function_mode = _find("_C._is_torch_function_mode_enabled")
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _find("autograd.forward_ad._current_level")
@@ -125,10 +120,6 @@ def saved_tensor_hooks() -> Any:
     return _saved_tensor_hooks(False)
 
 
-def packs_saved_tensors() -> bool:
-    return _saved_tensor_hooks(False) is not None
-
-
 def in_make_fx() -> bool:
     """It traces real tensors, and would not record a kernel."""
     tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
@@ -153,6 +144,12 @@ tensor_hooks = _tensor_attribute("_backward_hooks")
 post_accumulate_hooks = _tensor_attribute("_post_accumulate_grad_hooks")
 _use_count = _find("_C._storage_Use_Count")
 _find("UntypedStorage._cdata")
+
+
+def find_hook(parameter: Tensor, kind: type[Found]) -> Found | None:
+    """Among its post-accumulate hooks, which unlike its attributes are not pickled."""
+    hooks = (post_accumulate_hooks(parameter) or {}).values()
+    return next((hook for hook in hooks if isinstance(hook, kind)), None)
 
 
 def storage_users(tensor: Tensor) -> int:

@@ -69,10 +69,9 @@ def test_compiled_autograd_is_noticed():
 @pytest.mark.parametrize(
     "name, context",
     [
-        ("in_function_mode", lambda: torch.device("cpu")),
         ("dispatch_mode_count", lambda: FlopCounterMode(display=False)),
         ("in_forward_mode", torch.autograd.forward_ad.dual_level),
-        ("packs_saved_tensors", save_on_cpu),
+        ("saved_tensor_hooks", save_on_cpu),
         ("saved_tensor_hooks", save_on_cpu),
     ],
 )

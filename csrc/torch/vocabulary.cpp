@@ -39,7 +39,7 @@ void bound_cross_entropy(const Tensor& logits, const Tensor& targets, const Tens
 std::tuple<Tensor, Tensor> bound_mean_loss(const Tensor& losses, const Tensor& targets,
                                            int64_t ignore_index) {
   const Call call(losses.device());
-  const Tensor mean = at::empty({}, losses.options()), count = at::empty({}, losses.options());
+  const Tensor mean = losses.new_empty({}), count = losses.new_empty({});
   mean_loss({losses.const_data_ptr<float>(), targets.const_data_ptr<int64_t>(), losses.numel(),
              ignore_index, mean.data_ptr<float>(), count.data_ptr<float>()},
             call.context);

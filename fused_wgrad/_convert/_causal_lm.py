@@ -43,11 +43,11 @@ class CausalLMKind(LayerKind):
     def can_take_over(self, forward: Any) -> bool:
         return True
 
-    def obstacle(self, module: Any, parent: nn.Module | None) -> str | None:
+    def obstacle(self, module: Any) -> str | None:
         is_causal = hasattr(module, "generate") and not module.config.is_encoder_decoder
         if not is_causal or module.get_output_embeddings() is None:
             return "it keeps its own loss, as it is not a causal language model"
-        reason = super().obstacle(module, parent)
+        reason = super().obstacle(module)
         return None if reason is None else f"it keeps its own loss, as {reason}"
 
     def decline(self, module: nn.Module, obstacle: str) -> None:

@@ -22,7 +22,7 @@ class DefaultLossKind(Kind):
     def matches(self, module: nn.Module) -> bool:
         return CausalLMKind().matches(module) and hasattr(module, "generate")
 
-    def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
+    def obstacle(self, module: nn.Module) -> str | None:
         from transformers.loss import loss_utils
 
         is_set = hasattr(module, "_loss_function") and not self.is_switched(module)

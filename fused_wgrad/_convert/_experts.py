@@ -84,7 +84,7 @@ class ExpertsKind(Kind):
     def matches(self, module: nn.Module) -> bool:
         return all(name in vars(module) for name in ("config", "has_gate", "is_transposed"))
 
-    def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
+    def obstacle(self, module: nn.Module) -> str | None:
         registry = getattr(sys.modules.get(_REGISTRY_MODULE), "ALL_EXPERTS_FUNCTIONS", None)
         if registry is None or _registry_of(module) is not registry:
             return f"{type(module).__name__} has a forward of its own"

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -17,7 +16,6 @@ class Options:
 
     fuse_compiled: bool = True
     fuse_loss: bool = False
-    grad_dtype: torch.dtype | None = None
 
 
 class Kind(abc.ABC):
@@ -32,7 +30,7 @@ class Kind(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
+    def obstacle(self, module: nn.Module) -> str | None:
         """Why it cannot be switched. `verbose` prints this, and the report gives it as a reason."""
 
     @abc.abstractmethod
@@ -74,7 +72,7 @@ class LayerKind(Kind):
         stock = self.stock()
         return stock is not None and isinstance(module, stock)
 
-    def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
+    def obstacle(self, module: nn.Module) -> str | None:
         if "forward" in vars(module) and _name_of_own_forward(module) is None:
             return "its forward has been replaced"
         if not self.can_take_over(type(module).forward):

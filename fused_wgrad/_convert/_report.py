@@ -114,11 +114,10 @@ def _why_autograd(root: nn.Module, name: str, partly_fused: bool) -> str:
     owner = root.get_submodule(path)
     if ".parametrizations." in f".{name}":
         return "it is parametrized, so autograd must see its gradients"
-    parent = root.get_submodule(path.rpartition(".")[0]) if path else None
     for kind in (kind for kind in KINDS if kind.matches(owner) and kind.is_asked_for(Options())):
         weight = getattr(owner, "weight", None)
         if not kind.is_switched(owner):
-            return kind.obstacle(owner, parent) or "its layer is not converted"
+            return kind.obstacle(owner) or "its layer is not converted"
         if isinstance(weight, Tensor) and not weight.requires_grad:
             return "its layer's weight is frozen"
         return _NOT_RUN_FUSED
@@ -136,7 +135,7 @@ def report(module: nn.Module) -> Iterator[Report]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module is a {type(module).__name__}: expected an nn.Module")
     result = Report(module)
-    for _, found, _, kind in known_modules(module):
+    for _, found, kind in known_modules(module):
         if (remark := kind.remark(found)) is not None:
             result._remarks[remark] = None
     with result._hooks, _routes.listening(result._note, result._remarks):

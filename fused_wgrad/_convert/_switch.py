@@ -1,6 +1,5 @@
 """Switches a model's modules to the fused backward, and back."""
 
-from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
@@ -29,22 +28,21 @@ def convert(
     Args:
         grad_dtype: `torch.float32` gives every 16-bit parameter an fp32 `.grad`, converted layer or
             not. That lasts through copies, loads and casts, and until `unconvert`.
-        fuse_loss: a Hugging Face causal language model that is given labels computes its loss with
-            `linear_cross_entropy`.
+        fuse_loss: a Hugging Face causal language model that trains with labels returns no logits.
         fuse_compiled: False shows `torch.compile` stock's layers, which do not fuse.
         verbose: print what became of each layer, and why. `report` says what then really fused.
     """
     if grad_dtype not in (None, torch.float32):
         raise ValueError(f"grad_dtype is {grad_dtype!r}: expected torch.float32 or None")
-    options = Options(fuse_compiled, fuse_loss, grad_dtype)
+    options = Options(fuse_compiled, fuse_loss)
     for kind in KINDS:
         kind.check(module, options)
-    for name, found, parent, kind in known_modules(module):
+    for name, found, kind in known_modules(module):
         if not kind.is_asked_for(options):
             if kind.is_switched(found):
                 kind.restore(found)
             continue
-        obstacle = kind.obstacle(found, parent)
+        obstacle = kind.obstacle(found)
         if obstacle is None:
             kind.switch(found, options)
         else:
@@ -60,19 +58,18 @@ def convert(
 
 def unconvert(module: ModuleT) -> ModuleT:
     """Undoes `convert`, in place, and returns `module`: for export and quantisation."""
-    for _, found, _, kind in known_modules(module):
+    for _, found, kind in known_modules(module):
         if kind.is_switched(found):
             kind.restore(found)
     _wide.release(module)
     return module
 
 
-def known_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None, Kind]]:
-    """Each module of a kind in the table, with its name and its parent. Parents come first."""
-    modules = dict(root.named_modules())
-    for name, module in modules.items():
-        parent = modules[name.rpartition(".")[0]] if name else None
-        yield from ((name, module, parent, kind) for kind in KINDS if kind.matches(module))
+def known_modules(root: nn.Module) -> list[tuple[str, nn.Module, Kind]]:
+    """Each module of a kind in the table, with its name. Parents come first."""
+    return [
+        (name, m, kind) for name, m in root.named_modules() for kind in KINDS if kind.matches(m)
+    ]
 
 
 def _new_fused(original: type) -> nn.Module:

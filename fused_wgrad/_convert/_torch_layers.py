@@ -55,10 +55,10 @@ class EmbeddingKind(LayerKind):
         names = getattr(getattr(forward, "__code__", None), "co_names", ())
         return super().can_take_over(forward) or {"super", "forward"} <= set(names)
 
-    def obstacle(self, module: nn.Module, parent: nn.Module | None) -> str | None:
+    def obstacle(self, module: nn.Module) -> str | None:
         assert isinstance(module, nn.Embedding)
         option = unfused_option(module)
-        return super().obstacle(module, parent) if option is None else f"it uses {option}"
+        return super().obstacle(module) if option is None else f"it uses {option}"
 
 
 class AttentionKind(LayerKind):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from .._grads._attached import is_attached
-from .._torch_internals import post_accumulate_hooks
+from .._torch_internals import find_hook
 
 
 class _LastGrad:
@@ -19,13 +19,8 @@ class _LastGrad:
         self.grad = None if parameter.grad is None else weakref.ref(parameter.grad)
 
 
-def _hook_of(parameter: Tensor) -> _LastGrad | None:
-    hooks = (post_accumulate_hooks(parameter) or {}).values()
-    return next((hook for hook in hooks if isinstance(hook, _LastGrad)), None)
-
-
 def watch(parameter: Tensor) -> None:
-    if _hook_of(parameter) is None:
+    if find_hook(parameter, _LastGrad) is None:
         parameter.register_post_accumulate_grad_hook(_LastGrad())
         _watch_optimizers()
 
@@ -39,7 +34,7 @@ def _is_hidden(parameter: Tensor) -> bool:
     main_grad, grad = getattr(parameter, "main_grad", None), parameter.grad
     if main_grad is None or grad is main_grad or is_attached(main_grad):
         return False
-    if not parameter.requires_grad or (hook := _hook_of(parameter)) is None:
+    if not parameter.requires_grad or (hook := find_hook(parameter, _LastGrad)) is None:
         return False
     return grad is None or (hook.grad is not None and hook.grad() is grad)
 

@@ -45,7 +45,7 @@ class _FlatBuffer:
     def __call__(self, parameter: Tensor) -> None:
         with _lock:
             self.being_written.discard(id(parameter))
-            _move_grad_in(parameter)
+            move_grad_in(parameter)
         if self._last_pass != (this_pass := internals.running_pass()):
             self._last_pass = this_pass
             internals.after_backward(self._finish_pass)
@@ -55,7 +55,7 @@ class _FlatBuffer:
             alive = (reference() for reference in self._parameters)
             idle = [p for p in alive if p is not None and id(p) not in self.being_written]
             for parameter in idle:
-                _move_grad_in(parameter)  # DDP may have put a view of its bucket there
+                move_grad_in(parameter)  # DDP may have put a view of its bucket there
             zero(p for p in idle if is_stale(main_grad := _of(p)) and p.grad is not main_grad)
 
 
@@ -67,14 +67,9 @@ def _of(parameter: Tensor) -> Tensor | None:
     return main_grad if is_attached(main_grad) else None
 
 
-def _hook_of(parameter: Tensor) -> _FlatBuffer | None:
-    hooks = (internals.post_accumulate_hooks(parameter) or {}).values()
-    return next((hook for hook in hooks if isinstance(hook, _FlatBuffer)), None)
-
-
 def begin_write(parameter: Tensor) -> None:
     """Before a layer writes to the `main_grad` of a parameter whose `.grad` is None."""
-    if (hook := _hook_of(parameter)) is None:  # pickling has dropped it
+    if (hook := internals.find_hook(parameter, _FlatBuffer)) is None:  # pickling has dropped it
         parameter.register_post_accumulate_grad_hook(hook := _FlatBuffer([parameter]))
     with _lock:
         hook.being_written.add(id(parameter))
@@ -89,7 +84,7 @@ def expose(parameter: Tensor, main_grad: Tensor) -> None:
     vars(main_grad)[_STALE] = True
 
 
-def _move_grad_in(parameter: Tensor) -> None:
+def move_grad_in(parameter: Tensor) -> None:
     """A gradient that is part of a graph, under `create_graph=True`, stays where it is."""
     grad, main_grad = parameter.grad, _of(parameter)
     if grad is None or grad is main_grad or main_grad is None or grad.requires_grad:

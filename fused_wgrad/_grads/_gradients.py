@@ -5,11 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._kernels._checks import as_unique_list as unique
 from .._torch_internals import never_compiled
 from . import _attached, _epilogue_sums
-
-__all__ = ["clear", "gradient_or_zeros", "is_captured", "unique", "whole_gradient"]
 
 
 def is_captured(tensor: Tensor) -> bool:
@@ -35,7 +32,10 @@ def gradient_or_zeros(parameter: Tensor) -> Tensor | None:
     if main_grad is None or grad is main_grad:
         return grad
     if _attached.is_attached(main_grad):
-        return main_grad if grad is None and not _attached.is_stale(main_grad) else grad
+        if grad is not None:  # assigned without a hook being run, as zero-bubble schedules do
+            never_compiled(_attached.move_grad_in)(parameter)
+            return parameter.grad
+        return None if _attached.is_stale(main_grad) else main_grad
     if grad is not None and (grad.is_sparse or grad.data_ptr() != main_grad.data_ptr()):
         _epilogue_sums.forget_all()
         main_grad.add_(grad.detach())  # what the layers that are not fused have left

@@ -77,11 +77,7 @@ def column_sums(grad_output: Tensor) -> Tensor:
 
 
 def bias_grad(grad_output: Tensor, target: Tensor, overwrite: bool) -> None:
-    sums = column_sums(grad_output)
-    if overwrite:
-        target.copy_(sums)
-    else:
-        target.add_(sums)
+    (target.copy_ if overwrite else target.add_)(column_sums(grad_output))
 
 
 def _widened(tensor: Tensor, inv_scale: InvScale) -> Tensor:

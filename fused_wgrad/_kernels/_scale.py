@@ -9,28 +9,10 @@ from torch import Tensor
 from .._build import _extension
 from . import _checks, _reference
 
-
-def scale(
-    sources: Sequence[Tensor],
-    destinations: Sequence[Tensor],
-    factor: float,
-    found_inf: Tensor | None = None,
-) -> None:
-    """Sets `destinations[i]` to `sources[i] * factor`, computed in fp32 or wider and rounded once.
-
-    The two of a pair may differ in dtype and shape, or be the same tensor. `found_inf` is set to 1
-    if a source is not finite.
-    """
-    check(sources, destinations, factor, found_inf)
-    scale_unchecked(sources, destinations, factor, found_inf)
+Tensors = Sequence[Tensor]
 
 
-def check(
-    sources: Sequence[Tensor],
-    destinations: Sequence[Tensor],
-    factor: float,
-    found_inf: Tensor | None,
-) -> None:
+def check(sources: Tensors, destinations: Tensors, factor: float, found_inf: Tensor | None) -> None:
     if len(sources) != len(destinations):
         raise ValueError(
             f"there are {len(sources)} sources and {len(destinations)} destinations: expected as "
@@ -76,12 +58,15 @@ def _same_elements(a: Tensor, b: Tensor) -> bool:
     return alike or (a.is_contiguous() and b.is_contiguous())
 
 
-def scale_unchecked(
-    sources: Sequence[Tensor],
-    destinations: Sequence[Tensor],
-    factor: float,
-    found_inf: Tensor | None,
+def scale(
+    sources: Tensors, destinations: Tensors, factor: float, found_inf: Tensor | None = None
 ) -> None:
+    """Sets `destinations[i]` to `sources[i] * factor`, computed in fp32 or wider and rounded once.
+
+    The two of a pair may differ in dtype and shape, or be the same tensor. `found_inf` is set to 1
+    if a source is not finite.
+    """
+    check(sources, destinations, factor, found_inf)
     if not sources or _run_kernel(list(sources), list(destinations), factor, found_inf):
         return
     for source, destination in zip(sources, destinations, strict=True):

@@ -14,5 +14,5 @@ from ._slot import commit_main_grad, open_main_grad
 
 def refuse_double_backward(gradient: Tensor) -> Tensor:
     """As torch does for a compiled graph's own results. A bare one would count as a constant."""
-    message = "torch.compile does not support double backward"
-    return delayed_error(message, 1)(gradient.detach().requires_grad_())
+    refuse = delayed_error("torch.compile does not support double backward", 1)
+    return refuse(gradient.detach().requires_grad_())

@@ -78,7 +78,7 @@ def backward_operator(name: str, *, in_cpp: bool = False) -> Callable[[Backward]
         @functools.wraps(body)
         def call(weight: Tensor | None, bias: Tensor | None, *operands: Any) -> Gradients:
             is_real = type(bias if weight is None else weight) in _extension.PLAIN_TYPES
-            if is_real or not _record(operator, _shard(weight), _shard(bias), *operands):
+            if is_real or not _record(operator, *map(local, (weight, bias)), *operands):
                 return body(weight, bias, *operands)
             return None, None
 
@@ -87,13 +87,8 @@ def backward_operator(name: str, *, in_cpp: bool = False) -> Callable[[Backward]
     return decorate
 
 
-def _shard(parameter: Tensor | None) -> Tensor | None:
-    """A graph's input is a DTensor's local tensor."""
-    return None if parameter is None else local(parameter)
-
-
 def _leaf_of(saved: Tensor | None) -> Tensor | None:
-    """Undoes `_shard`, at run time."""
+    """A graph saves only the local tensor of a DTensor."""
     if saved is not None and (node := internals.running_node()):
         for edge, _ in node.next_functions:
             leaf = getattr(edge, "variable", saved)

@@ -89,9 +89,7 @@ class Destination:
         sm_margin: int = 0,
     ) -> None:
         """Adds `grad_output.T @ input`, or its transpose; and `grad_output`'s sums to `bias`."""
-        if input.dim() != grad_output.dim():
-            input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
-
+        input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
         factors = (grad_output, input) if transposed else (input, grad_output)
 
         def kernel(buffer: Tensor, overwrite: bool, sq_norm: Tensor | None) -> bool:

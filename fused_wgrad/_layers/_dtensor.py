@@ -3,6 +3,7 @@
 Import this only once there is a DTensor: importing that is slow.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,13 +22,9 @@ _PLACEMENTS: list[Placement] = [Replicate(), Partial(), Shard(0), Shard(1)]
 
 def is_fusable(input: Any, weight: Any, bias: Any) -> bool:
     """Whether all are DTensors of plain shards, on one mesh."""
-    return (
-        all(
-            type(tensor) is DTensor and tensor.device_mesh == weight.device_mesh
-            for tensor in (weight, input, *(() if bias is None else (bias,)))
-        )
-        and type(local(weight)) in PLAIN_TYPES
-    )
+    tensors = [tensor for tensor in (weight, input, bias) if tensor is not None]
+    on_mesh = all(type(t) is DTensor and t.device_mesh == weight.device_mesh for t in tensors)
+    return on_mesh and type(local(weight)) in PLAIN_TYPES
 
 
 def linear_gradients(
@@ -95,11 +92,7 @@ class _ShardDestination(Destination):
     """Takes this rank's part, of `shape`, of a gradient that lies as `placements` say."""
 
     def __init__(
-        self,
-        parameter: Tensor | None,
-        operand: Tensor,
-        placements: list[int],
-        shape: tuple[int, ...],
+        self, parameter: Tensor | None, operand: Tensor, placements: list[int], shape: Sequence[int]
     ) -> None:
         super().__init__(parameter, operand)
         self._placements, self._shape = tuple(_PLACEMENTS[i] for i in placements), shape

@@ -10,11 +10,7 @@ from ._grouped_linear import grouped_affine
 
 
 def run_experts(
-    experts: Any,
-    tokens: Tensor,
-    choices: Tensor,
-    shares: Tensor,
-    fuse_compiled: bool,
+    experts: Any, tokens: Tensor, choices: Tensor, shares: Tensor, fuse_compiled: bool
 ) -> Tensor:
     """`choices` and `shares` are `(tokens, top_k)`.
 

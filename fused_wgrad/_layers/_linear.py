@@ -107,7 +107,7 @@ def _fused(
 ) -> Tensor:
     input, operand = autocast_operands(input, weight)
     operand = operand.t() if transposed else _part(operand, rows)
-    saves_first = internals.packs_saved_tensors() and not _extension.is_traced(weight)
+    saves_first = internals.saved_tensor_hooks() and not _extension.is_traced(weight)
     saver = _SaveFirst.apply(input, operand, weight) if saves_first else None
     return _apply_fused(input, operand, weight, bias, saver, (transposed, rows))
 
@@ -193,29 +193,22 @@ class _FusedLinear(torch.autograd.Function):
             return None, None, None, None, None, None
         weight, bias, transposed, rows, has_saver = ctx.layer
         input, operand = (ctx.next_functions[-1][0] if has_saver else ctx).saved_tensors
-        grad_input = None
+        grad_input, shape = None, input.shape
+        if not is_dtensor(weight):  # once, for both products
+            input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
         if operand is not None:
             if torch.is_grad_enabled():  # double backward must reach the weight
                 operand = (weight.t() if transposed else _part(weight, rows)).to(operand.dtype)
-            if not grad_output.is_contiguous():  # both products would copy it
-                grad_output = _reference.as_rows(grad_output)
-                grad_input = grad_output.mm(operand).view(input.shape)
-                input = _reference.as_rows(input)
-            else:
-                grad_input = grad_output.matmul(operand)
+            grad_input = grad_output.matmul(operand).view(shape)
         if rows:
-            return (
-                grad_input,
-                None,
-                *_rows_gradients(weight, bias, input, grad_output, *rows),
-                None,
-                None,
-            )
-        gradients = linear_gradients
-        if is_dtensor(weight):
-            from ._dtensor import linear_gradients as gradients
-        grad_weight, grad_bias = gradients(weight, bias, input, grad_output, transposed)
-        return grad_input, None, grad_weight, grad_bias, None, None
+            gradients = _rows_gradients(weight, bias, input, grad_output, *rows)
+        elif is_dtensor(weight):
+            from . import _dtensor
+
+            gradients = _dtensor.linear_gradients(weight, bias, input, grad_output, transposed)
+        else:
+            gradients = linear_gradients(weight, bias, input, grad_output, transposed)
+        return grad_input, None, *gradients, None, None
 
 
 # Function.apply first looks for torch.func's wrappers, which can_fuse has ruled out.

@@ -18,7 +18,7 @@ from .._kernels import _checks, _cross_entropy, _reference
 from .._kernels._cross_entropy import Formula
 from ._autocast import autocast_operands, compute_dtype
 from ._calls import is_plain, is_plain_call
-from ._destination import Destination
+from ._destination import Destination, parameter_gradients
 from ._linear import linear
 
 SMALL_BYTES = 2**27  # on a GPU, a second tensor of this size costs less than _FusedLoss's Python
@@ -113,7 +113,7 @@ def head_loss(
         return loss.view(target.shape) if reduction == "none" else loss
     else:
         rows, operand = autocast_operands(rows, weight)
-        keeps = torch.is_grad_enabled() and not internals.packs_saved_tensors()
+        keeps = torch.is_grad_enabled() and internals.saved_tensor_hooks() is None
         losses = _FusedLoss.apply(rows, operand, weight, classes, bias, formula, keeps)
         losses = internals.for_split_backward(losses)
     if reduction == "none":
@@ -245,12 +245,8 @@ class _FusedLoss(torch.autograd.Function):
             gradient = _cross_entropy.gradient(
                 F.linear(input, operand, offset).to(input.dtype), target, grad_losses, formula
             )
-            with (
-                Destination(trained[0], gradient) as to_weight,
-                Destination(trained[1], gradient) as to_bias,
-            ):
-                to_weight.add_product(input, gradient, to_bias)
-            return gradient @ operand, None, to_weight.result, None, to_bias.result, None, None
+            grad_weight, grad_bias = parameter_gradients(trained[0], trained[1], input, gradient)
+            return gradient @ operand, None, grad_weight, None, grad_bias, None, None
 
         logits = kept or _Logits(input, operand, keep=False)
         grad_input = input.new_empty(input.shape) if ctx.needs_input_grad[0] else None

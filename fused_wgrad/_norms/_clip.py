@@ -35,7 +35,7 @@ def clip_grad_norm_(
     """
     max_norm, order = _checks.check_max_norm(max_norm), float(norm_type)
     _checks.check_inv_scale(inv_scale)
-    given = _gradients.unique(parameters)
+    given = _checks.as_unique_list(parameters)
     _sharding.check_shard_group(given, shard_group)
     found = list(map(_gradients.gradient_or_zeros, given))
     gradients = [gradient for gradient in found if gradient is not None]

@@ -80,9 +80,9 @@ def any_sharded(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> bo
     return any(map(is_dtensor, gradients)) or any(id(p) in split for p in parameters)
 
 
-def local(gradient: Tensor) -> Tensor:
+def local(gradient: Any) -> Tensor:
     """This rank's part, to be scaled in place."""
-    return gradient._local_tensor if is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
+    return gradient._local_tensor if is_dtensor(gradient) else gradient
 
 
 def _shard_and_groups(

@@ -73,7 +73,7 @@ def track_norm(
     _checks.check_floating("parameters", [p for p in given if getattr(p, "requires_grad", True)])
     _checks.check_inv_scale(inv_scale)
     _checks.check_found_inf(found_inf, given[0].device if given else None)
-    distinct = _gradients.unique(given)
+    distinct = _checks.as_unique_list(given)
     _sharding.check_shard_group(distinct, shard_group)
     device = given[0].device if given else _sharding.device_for(shard_group)
 

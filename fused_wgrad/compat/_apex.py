@@ -78,7 +78,7 @@ def multi_tensor_l2norm_scale(
     factor = _as_number(scale)
     _scale.check(sources, destinations, factor, noop_flag)
     norms = _norms(sources, per_tensor, None, noop_flag)
-    _scale.scale_unchecked(sources, destinations, factor, None)
+    _scale.scale(sources, destinations, factor)
     return norms
 
 

@@ -30,11 +30,6 @@ def _accumulate(
         return parameter_gradients(weight, bias, input, grad_output, sm_margin=sm_margin)
 
 
-def _accumulate_replica(ctx: Any, input: Tensor, grad_output: Tensor) -> Tensor | None:
-    """A row layer's bias. The GEMM would sum it in the order of the kernel that this rank chose."""
-    return parameter_gradients(None, ctx.bias, input, grad_output)[1]
-
-
 def _shaped(rows: Tensor, input: Tensor, times: int = 1, over: int = 1) -> Tensor:
     """`rows` with the leading dimensions of `input`, its sequence made longer or shorter."""
     leading = list(input.shape[:-1])
@@ -137,7 +132,9 @@ class Row(torch.autograd.Function):
             whole = _ordinary.spread(rows, plan)
         grad_weight, _ = _accumulate(ctx, input, whole, None)
         # Every rank now has every token's row, so the bias's gradient is whole with no reduction.
-        return grad_input, None, grad_weight, _accumulate_replica(ctx, input, whole), None
+        # The GEMM would sum it in the order of the kernel that this rank chose.
+        _, grad_bias = parameter_gradients(None, ctx.bias, input, whole)
+        return grad_input, None, grad_weight, grad_bias, None
 
 
 def _differentiable(ctx: Any, operand: Tensor) -> Tensor:
