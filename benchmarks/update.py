@@ -67,9 +67,6 @@ def _ours(build: Callable, gradients: list[Tensor], max_norm: float) -> Contende
 CONTENDERS: dict[str, Callable[[list[Tensor], float], Contender]] = {
     "stock, fp32 weights": _stock,
     "separate passes": _separate_passes,
-    "MixedPrecisionOptimizer": partial(
-        _ours, lambda given, limit: fw.MixedPrecisionOptimizer(_fused_adamw(given), max_norm=limit)
-    ),
     "MasterWeights": partial(
         _ours, lambda given, limit: fw.MasterWeights(_fused_adamw(given), max_norm=limit)
     ),
@@ -127,7 +124,7 @@ def run() -> list[Table]:
     gpu.notes = [
         f"`AdamW` takes {gpu.rows['It clips']['AdamW'] / floor:.3f}x the floor, which is "
         f"{BYTES_MOVED} bytes a parameter at the copy rate",
-        "All but stock have bf16 weights. The two wrappers hold `torch.optim.AdamW(fused=True)`",
+        "All but stock have bf16 weights. `MasterWeights` holds `torch.optim.AdamW(fused=True)`",
     ]
     host = Table("The update of a small model, host time", "ms", ours="AdamW", rivals=rivals)
     host.rows[f"{len(SMALL_LLAMA)} tensors"] = times(SMALL_LLAMA, 1.0, "cuda", True, rounds=51)

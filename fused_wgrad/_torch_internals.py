@@ -232,9 +232,8 @@ def optimizer_hooks(optimizer: Any, event: str) -> dict[int, Any]:
     return getattr(optimizer, f"_optimizer_{event}_hooks")
 
 
-def share_hooks(owner: Any, sharer: Any, *events: str) -> None:
-    for event in events:
-        setattr(sharer, f"_optimizer_{event}_hooks", optimizer_hooks(owner, event))
+def set_optimizer_hooks(optimizer: Any, by_event: dict[str, dict[int, Any]]) -> None:
+    vars(optimizer).update({f"_optimizer_{e}_hooks": hooks for e, hooks in by_event.items()})
 
 
 @contextlib.contextmanager
@@ -250,6 +249,36 @@ def without_hooks(optimizer: Any, *events: str) -> Iterator[None]:
 def is_checkpoint_asking_for_state() -> bool:
     """Whether our caller's caller is torch.distributed.checkpoint, which has no hook for this."""
     return sys._getframe(2).f_code.co_name == "_init_optim_state"
+
+
+def is_checkpoint_asking_for_template() -> bool:
+    """Whether it may load a checkpoint into this state_dict. Not so for one that it broadcasts."""
+    return is_called_from("torch.distributed.checkpoint") and not any(
+        frame.f_code.co_name == "_load_optim_state_dict" for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def keys_being_loaded() -> Callable[[str], bool] | None:
+    """For a dict's `items`, when `dcp.load` calls it: whether the checkpoint has a given key.
+
+    Only a planner is told what a checkpoint holds, and the planner is the user's argument.
+    """
+    caller = sys._getframe(2)
+    for frame, _ in traceback.walk_stack(caller):
+        if frame.f_code.co_name == "set_up_planner":
+            keys = getattr(frame.f_locals.get("metadata"), "state_dict_metadata", None)
+            if keys is not None and (path := caller.f_locals.get("path")) is not None:
+                return lambda name: ".".join(map(str, (*path, name))) in keys
+    return None
+
+
+def local_shard(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, and anything else itself. `to_local` is ten times slower."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_shards(tensors: list[Any]) -> list[Any]:
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
 def load_symmetric_memory() -> Any:

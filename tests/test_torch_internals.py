@@ -197,7 +197,9 @@ def test_an_optimizers_hooks_are_listed_shared_and_hidden():
     calls = []
     first.register_step_post_hook(hook := lambda optimizer, *_: calls.append(optimizer))
     assert list(internals.optimizer_hooks(first, "step_post").values()) == [hook]
-    internals.share_hooks(first, second, "step_post")
+    internals.set_optimizer_hooks(
+        second, {"step_post": internals.optimizer_hooks(first, "step_post")}
+    )
     with internals.without_hooks(first, "step_post"):
         first.step()
         second.step()
@@ -218,6 +220,22 @@ def test_a_distributed_checkpoint_is_noticed_asking_for_state():
     optimizer.state = State()
     get_optimizer_state_dict(layer, optimizer)
     assert optimizer.state and answers == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_dict_learns_the_keys_of_the_checkpoint_that_is_loaded_into_it(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    class Asking(dict):
+        def items(self):
+            if has := internals.keys_being_loaded():
+                answers.append((has("saved"), has("other")))
+            return super().items()
+
+    answers, state = [], {"outer": [Asking(saved=torch.ones(1))], "other": 1}
+    dcp.save(state, checkpoint_id=tmp_path)
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert answers == [(True, False)]
 
 
 def test_an_overflow_shrinks_a_loss_scale():

@@ -55,9 +55,11 @@ void clip(const std::vector<Span>& tensors, const float* norm, float max_norm,
 
 // What a gradient is multiplied by as it is read.
 struct GradientScaling {
-  const float* norm;       // of the unscaled gradients. Optional, unless one of the others needs it
+  // Of the unscaled gradients. If it is not finite, the step is skipped. Optional, unless one of
+  // the others is given.
+  const float* norm;
   float max_norm;          // infinite for no clipping
-  const float* inv_scale;  // optional. With it, a norm that is not finite skips the step
+  const float* inv_scale;  // optional
 };
 
 // One entry in each for each parameter. Elements are paired by their place in memory.
@@ -82,21 +84,15 @@ struct AdamWRequest {
 // One step. The gradients are only read.
 void adamw(const AdamWTensors& tensors, const AdamWRequest& request, const Context& context);
 
-constexpr int kElementsPerFingerprint = 4096;
-
 // One entry in each for each 16-bit weight. Elements are paired by their place in memory.
 struct MasterTensors {
   std::vector<Span> masters, weights;
-  // 64 bits for each kElementsPerFingerprint of a weight, as it was last published. Zero if
-  // unknown.
-  std::vector<Span> fingerprints;
 };
 
-// Where a weight has changed since it was published, and its fp32 master does not round to it, the
-// master becomes that weight.
+// Where an fp32 master does not round to its weight, it becomes that weight.
 void refresh_masters(const MasterTensors& tensors, const Context& context);
 
-// Rounds each master into its weight, and takes the fingerprints.
+// Rounds each master into its weight.
 void publish_masters(const MasterTensors& tensors, const Context& context);
 
 }  // namespace fused_wgrad

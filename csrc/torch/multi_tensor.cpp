@@ -128,55 +128,67 @@ bool add_count(std::vector<Span>& spans, py::handle object, c10::Device device) 
   return add_alike(spans, object, *count, at::kFloat);
 }
 
-// False, with nothing written, unless the kernel can take every tensor as it lies.
-bool bound_adamw(const py::list& weights, const py::list& gradients, const py::list& averages,
-                 const py::list& average_squares, const py::list& rests, const py::list& steps,
-                 c10::Device device, double lr, const MaybeTensor& lr_on_device, double beta1,
-                 double beta2, float eps, double weight_decay, const MaybeTensor& norm,
-                 float max_norm, const MaybeTensor& inv_scale) {
+// Nothing, unless the kernel can take every tensor as it lies. An entry may be any object.
+std::optional<AdamWTensors> adamw_tensors(const py::list& weights, const py::list& gradients,
+                                          const py::list& averages, const py::list& average_squares,
+                                          const py::list& rests, const py::list& steps,
+                                          c10::Device device) {
   auto weight_spans = spans_of(weights, device), gradient_spans = spans_of(gradients, device);
-  if (!weight_spans || !gradient_spans) return false;
+  if (!weight_spans || !gradient_spans) return std::nullopt;
   AdamWTensors tensors{std::move(*weight_spans), std::move(*gradient_spans), {}, {}, {}, {}};
   for (size_t i = 0; i < weights.size(); ++i) {
     const Tensor& weight = THPVariable_Unpack(weights[i].ptr());
+    // An fp32 weight with a master beside it has been cast, and must take that up first.
+    if (weight.scalar_type() == at::kFloat && rests[i].ptr() != weights[i].ptr())
+      return std::nullopt;
     const auto rest_type = weight.scalar_type() == at::kBFloat16 ? at::kShort : at::kFloat;
     const bool fits = laid_out_alike(THPVariable_Unpack(gradients[i].ptr()), weight) &&
                       add_alike(tensors.averages, averages[i], weight, at::kFloat) &&
                       add_alike(tensors.average_squares, average_squares[i], weight, at::kFloat) &&
                       add_alike(tensors.rests, rests[i], weight, rest_type) &&
                       add_count(tensors.steps, steps[i], device);
-    if (!fits) return false;
+    if (!fits) return std::nullopt;
     tensors.weights[i].data = weight.data_ptr();  // to write: it may be a lazy copy
   }
+  return tensors;
+}
+
+bool bound_adamw_takes(const py::list& weights, const py::list& gradients, const py::list& averages,
+                       const py::list& average_squares, const py::list& rests,
+                       const py::list& steps, c10::Device device) {
+  return adamw_tensors(weights, gradients, averages, average_squares, rests, steps, device)
+      .has_value();
+}
+
+// False, with nothing written, unless the kernel can take every tensor as it lies.
+bool bound_adamw(const py::list& weights, const py::list& gradients, const py::list& averages,
+                 const py::list& average_squares, const py::list& rests, const py::list& steps,
+                 c10::Device device, double lr, const MaybeTensor& lr_on_device, double beta1,
+                 double beta2, float eps, double weight_decay, const MaybeTensor& norm,
+                 float max_norm, const MaybeTensor& inv_scale) {
+  const auto tensors =
+      adamw_tensors(weights, gradients, averages, average_squares, rests, steps, device);
+  if (!tensors) return false;
   for (const py::list* written : {&weights, &averages, &average_squares, &rests, &steps}) {
     mark_all_written(*written);
   }
   const GradientScaling scaling{pointer<float>(norm), max_norm, pointer<float>(inv_scale)};
   const Call call(device);
-  adamw(tensors, {lr, pointer<float>(lr_on_device), beta1, beta2, eps, weight_decay, scaling},
+  adamw(*tensors, {lr, pointer<float>(lr_on_device), beta1, beta2, eps, weight_decay, scaling},
         call.context);
   return true;
 }
 
-bool add_fingerprints(std::vector<Span>& spans, py::handle object, const Tensor& weight) {
-  if (!THPVariable_CheckExact(object.ptr())) return false;
-  const Tensor& fingerprints = THPVariable_Unpack(object.ptr());
-  return fingerprints.device() == weight.device() && fingerprints.is_contiguous() &&
-         fingerprints.numel() > weight.numel() / kElementsPerFingerprint &&
-         add_alike(spans, object, fingerprints, at::kLong);
-}
-
 // As above. It rounds masters into weights if `publishes`, and refreshes them otherwise.
-bool bound_sync_masters(const py::list& masters, const py::list& weights,
-                        const py::list& fingerprints, c10::Device device, bool publishes) {
+bool bound_sync_masters(const py::list& masters, const py::list& weights, c10::Device device,
+                        bool publishes) {
   auto weight_spans = spans_of(weights, device);
   if (!weight_spans) return false;
-  MasterTensors tensors{{}, std::move(*weight_spans), {}};
+  MasterTensors tensors{{}, std::move(*weight_spans)};
   for (size_t i = 0; i < weights.size(); ++i) {
     const Tensor& weight = THPVariable_Unpack(weights[i].ptr());
     const bool fits = weight.scalar_type() != at::kFloat &&
-                      add_alike(tensors.masters, masters[i], weight, at::kFloat) &&
-                      add_fingerprints(tensors.fingerprints, fingerprints[i], weight);
+                      add_alike(tensors.masters, masters[i], weight, at::kFloat);
     if (!fits) return false;
     if (publishes) tensors.weights[i].data = weight.data_ptr();
   }
@@ -194,8 +206,8 @@ void bind_multi_tensor(py::module_& module) {
   module.def("clip", torch::wrap_pybind_function(bound_clip));
   module.def("scale", torch::wrap_pybind_function(bound_scale));
   module.def("adamw", torch::wrap_pybind_function(bound_adamw));
+  module.def("adamw_takes", torch::wrap_pybind_function(bound_adamw_takes));
   module.def("sync_masters", torch::wrap_pybind_function(bound_sync_masters));
-  module.attr("elements_per_fingerprint") = kElementsPerFingerprint;
 }
 
 }  // namespace fused_wgrad

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
 from .._build import _extension
-from . import _masters, _reference
+from . import _masters
 
 
 class Row(NamedTuple):
@@ -24,6 +24,9 @@ class Row(NamedTuple):
     step: Tensor
 
 
+Batch = Sequence[list[Tensor]]  # many rows, as the binding takes them: a list for each field
+
+
 class Settings(NamedTuple):
     lr: float | Tensor
     beta1: float
@@ -35,9 +38,9 @@ class Settings(NamedTuple):
 class Scaling(NamedTuple):
     """What the gradients are multiplied by. The other two need `norm`."""
 
-    norm: Tensor | None = None  # of the unscaled gradients
+    norm: Tensor | None = None  # of the unscaled gradients. If not finite, the step is skipped
     max_norm: float = math.inf
-    inv_scale: Tensor | None = None  # with it, a norm that is not finite skips the step
+    inv_scale: Tensor | None = None
 
     def to(self, device: torch.device) -> "Scaling":
         norm, inv_scale = (t if t is None else t.to(device) for t in (self.norm, self.inv_scale))
@@ -50,41 +53,55 @@ class Scaling(NamedTuple):
         clip = (self.max_norm / (self.norm + 1e-6)).clamp(max=1.0)
         return clip if self.inv_scale is None else clip * self.inv_scale
 
-    def overflowed(self) -> Tensor | None:
-        return None if self.inv_scale is None or self.norm is None else ~self.norm.isfinite()
+    def is_skipped(self) -> Tensor | None:
+        # Two launches, where `~isfinite` takes five.
+        return None if self.norm is None else (self.norm * 0).isnan()
 
 
-def adamw(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> None:
+def kernel_takes(batch: Batch) -> bool:
+    """Whether the kernel can step every tensor as it lies. Any entry but a weight may be None."""
+    if not batch[0] or not _extension.serves(batch[0][0]):
+        return False
+    return _extension.load().adamw_takes(*batch, batch[0][0].device)
+
+
+def adamw(batch: Batch, settings: Settings, scaling: Scaling) -> None:
     """Call it with gradients off. The rows may differ in device, dtype and layout."""
-    if not rows or _run_kernel(rows, settings, scaling):
+    if not batch[0] or _run_kernel(batch, settings, scaling):
         return
     by_kind = defaultdict(list)
+    for row in map(Row._make, zip(*batch, strict=True)):
+        by_kind[row.weight.device, _extension.serves(row.weight)].append(row)
+    for (device, is_served), rows in by_kind.items():
+        if not (is_served and _run_kernel_on_copies(rows, settings, scaling)):
+            _run_reference(rows, settings, scaling.to(device))
+
+
+def _run_kernel_on_copies(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> bool:
+    """Copies the weights and gradients that do not lie as their moments do."""
+    copies = []
     for row in rows:
-        by_kind[row.weight.device, _suits_kernel(row.weight)].append(row)
-    for (device, suits_kernel), alike in by_kind.items():
-        here = scaling.to(device)
-        if not (suits_kernel and _run_kernel(list(map(_laid_out_alike, alike)), settings, here)):
-            _run_reference(alike, settings, here)
-
-
-def _suits_kernel(weight: Tensor) -> bool:
-    return _extension.serves(weight) and _reference.in_memory_order(weight).is_contiguous()
-
-
-def _laid_out_alike(row: Row) -> Row:
-    if _extension.takes(row.gradient) and row.gradient.stride() == row.weight.stride():
-        return row
-    return row._replace(gradient=_like(row.gradient, row.average))
-
-
-def _run_kernel(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> bool:
-    """False, with nothing written, unless the kernel can take all the tensors as they lie."""
-    if not _extension.serves(rows[0].weight):
+        weight = _like(row.weight, row.average, row.weight.dtype)
+        dtype = row.gradient.dtype if _extension.takes(row.gradient) else torch.float32
+        gradient = _like(row.gradient, row.average, dtype)
+        rest = weight if row.rest is row.weight else row.rest
+        copies.append(row._replace(weight=weight, gradient=gradient, rest=rest))
+    if not _run_kernel(list(map(list, zip(*copies, strict=True))), settings, scaling):
         return False
-    device, lr = rows[0].weight.device, settings.lr
+    for row, copy in zip(rows, copies, strict=True):
+        if copy.weight is not row.weight:
+            row.weight.copy_(copy.weight)
+    return True
+
+
+def _run_kernel(batch: Batch, settings: Settings, scaling: Scaling) -> bool:
+    """False, with nothing written, unless the kernel can take all the tensors as they lie."""
+    if not _extension.serves(batch[0][0]):
+        return False
+    device, lr = batch[0][0].device, settings.lr
     on_device = lr.to(device, torch.float32) if isinstance(lr, Tensor) and not lr.is_cpu else None
     return _extension.load().adamw(
-        *map(list, zip(*rows, strict=True)),
+        *batch,
         device,
         float(lr) if on_device is None else 0.0,
         on_device,
@@ -95,12 +112,12 @@ def _run_kernel(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> bo
 
 def _run_reference(rows: Sequence[Row], settings: Settings, scaling: Scaling) -> None:
     """Torch's own AdamW, on one whole master at a time. The rows are on one device."""
-    factor, overflowed, lr = scaling.factor(), scaling.overflowed(), settings.lr
+    factor, is_skipped, lr = scaling.factor(), scaling.is_skipped(), settings.lr
     if isinstance(lr, Tensor):
         lr = float(lr) if lr.is_cpu else lr.to(rows[0].weight.device, torch.float32).reshape(())
     for weight, gradient, average, average_square, rest, step in rows:
-        master = _like(weight if rest is weight else _masters.join(weight, rest), average)
-        gradient = _like(gradient, average)
+        master = weight if rest is weight else _masters.join(weight, rest)
+        master, gradient = (_like(tensor, average, average.dtype) for tensor in (master, gradient))
         torch_adamw(
             [master],
             [gradient if factor is None else gradient * factor],
@@ -109,7 +126,7 @@ def _run_reference(rows: Sequence[Row], settings: Settings, scaling: Scaling) ->
             [],
             [step],
             fused=True,
-            found_inf=None if overflowed is None else overflowed.float(),
+            found_inf=None if is_skipped is None else is_skipped.float(),
             amsgrad=False,
             maximize=False,
             **settings._replace(lr=lr)._asdict(),
@@ -122,8 +139,8 @@ def _run_reference(rows: Sequence[Row], settings: Settings, scaling: Scaling) ->
         torch.autograd.graph.increment_version(weight)
 
 
-def _like(tensor: Tensor, average: Tensor) -> Tensor:
-    """`tensor`, or a copy with the dtype and the layout of the moments."""
-    if tensor.dtype is average.dtype and tensor.stride() == average.stride():
+def _like(tensor: Tensor, average: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor`, or a copy with this dtype and the layout of the moments."""
+    if tensor.dtype is dtype and tensor.stride() == average.stride():
         return tensor
-    return torch.empty_like(average).copy_(tensor)
+    return torch.empty_like(average, dtype=dtype).copy_(tensor)

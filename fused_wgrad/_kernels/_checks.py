@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._build._extension import BACKENDS, KERNEL_DTYPES, PLAIN_TYPES, is_traced
-from ._overlap import byte_range, overlap, overlaps_itself
+from ._overlap import overlap, overlaps_itself, suspects
 
 _FLOAT_DTYPES = (*KERNEL_DTYPES, torch.float64)
 
@@ -85,22 +85,10 @@ def check_writable(outputs: Sequence[Named], inputs: Sequence[Named]) -> None:
         if output.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(f"{name} is an inference tensor, and inference mode is off")
     named = [*outputs, *inputs]
-    ranges = [
-        (*byte_range(tensor), index)
-        for index, (_, tensor) in enumerate(named)
-        if type(tensor) in PLAIN_TYPES and not tensor.is_meta
-    ]
-    ranges.sort()
-    covered = 0
-    for position, (start, end, index) in enumerate(ranges):
-        if start < covered:
-            for _, other_end, other in ranges[:position]:
-                first, second = sorted((index, other))
-                suspect = start < other_end and first < len(outputs)
-                if suspect and overlap(named[first][1], named[second][1]):
-                    raise ValueError(f"{named[first][0]} overlaps {named[second][0]} in memory")
-        if end > covered:
-            covered = end
+    real = {i: t for i, (_, t) in enumerate(named) if type(t) in PLAIN_TYPES and not t.is_meta}
+    for first, second in suspects(real):
+        if first < len(outputs) and overlap(real[first], real[second]):
+            raise ValueError(f"{named[first][0]} overlaps {named[second][0]} in memory")
 
 
 def check_wgrad(

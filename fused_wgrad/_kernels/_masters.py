@@ -3,9 +3,6 @@
 The weight is the truth. Whoever wrote it, its master rounds to it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -29,62 +26,44 @@ def remainder_of(master: Tensor) -> Tensor:
 
 
 def join(weight: Tensor, rest: Tensor) -> Tensor:
-    """A new fp32 master, from a weight and either its remainder or a copy that may be outdated."""
-    if rest.is_floating_point():
-        return torch.where(rest.to(weight.dtype) == weight, rest, weight)
-    wide = weight.float()
-    wide.view(torch.int32).add_(rest * _has_neighbours(wide))
-    return wide
+    """A new master, from a weight and either its remainder or a copy that may be outdated."""
+    if not rest.is_floating_point():
+        wide = weight.bfloat16().float()
+        wide.view(torch.int32).add_(rest * _has_neighbours(wide))
+        if weight.dtype is torch.bfloat16:
+            return wide
+        rest = wide
+    holds = rest.to(weight.dtype) == weight
+    if weight.element_size() > 2:  # it has been cast from either 16-bit dtype
+        holds = (rest.bfloat16() == weight) | (rest.half() == weight)
+    return torch.where(holds, rest, weight)
 
 
-@dataclass(slots=True)
-class Copy:
-    """A 16-bit weight and its fp32 master. Each `refresh` must be followed by a `publish`."""
-
-    weight: Tensor
-    master: Tensor
-    # The weight as it was last published: the kernel's fingerprints, or the reference's clone.
-    published: Tensor | None = None
-
-
-def refresh(copies: Sequence[Copy]) -> None:
+@torch.no_grad()
+def refresh(masters: list[Tensor], weights: list[Tensor]) -> None:
     """Where someone has changed a weight, and its master no longer rounds to it, that one wins."""
-    for copy in _run_kernel(copies, publishes=False):
-        weight, master, published = copy.weight, copy.master, copy.published
-        if published is None or published.dtype is not weight.dtype:
+    for master, weight in _run_kernel(masters, weights, publishes=False):
+        if not (weight.is_cpu and torch.equal(master.to(weight.dtype), weight)):
             master.copy_(join(weight, master))
-        elif not (weight.is_cpu and torch.equal(weight, published)):
-            master.copy_(torch.where(weight == published, master, join(weight, master)))
 
 
-def publish(copies: Sequence[Copy]) -> None:
+@torch.no_grad()
+def publish(masters: list[Tensor], weights: list[Tensor]) -> None:
     """Rounds the masters into their weights."""
-    for copy in _run_kernel(copies, publishes=True):
-        copy.weight.copy_(copy.master)
-        if copy.published is None or copy.published.dtype is not copy.weight.dtype:
-            copy.published = torch.empty_like(copy.weight)
-        copy.published.copy_(copy.weight)
+    for master, weight in _run_kernel(masters, weights, publishes=True):
+        weight.copy_(master)
 
 
-def _run_kernel(copies: Sequence[Copy], publishes: bool) -> Sequence[Copy]:
-    """Returns those that are left to the reference."""
-    if not copies or _run_on_all(copies, publishes):
+def _run_kernel(
+    masters: list[Tensor], weights: list[Tensor], publishes: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """Returns the pairs that are left to the reference."""
+
+    def run(masters: list[Tensor], weights: list[Tensor]) -> bool:
+        return _extension.serves(weights[0]) and _extension.load().sync_masters(
+            masters, weights, weights[0].device, publishes
+        )
+
+    if not weights or run(masters, weights):
         return []
-    return [copy for copy in copies if not _run_on_all([copy], publishes)]
-
-
-def _run_on_all(copies: Sequence[Copy], publishes: bool) -> bool:
-    if not _extension.serves(copies[0].weight):
-        return False
-    module = _extension.load()
-    for copy in copies:
-        if copy.published is None:
-            count = copy.weight.numel() // module.elements_per_fingerprint + 1
-            copy.published = torch.zeros(count, dtype=torch.int64, device=copy.weight.device)
-    return module.sync_masters(
-        [copy.master for copy in copies],
-        [copy.weight for copy in copies],
-        [copy.published for copy in copies],
-        copies[0].weight.device,
-        publishes,
-    )
+    return [(m, w) for m, w in zip(masters, weights, strict=True) if not run([m], [w])]

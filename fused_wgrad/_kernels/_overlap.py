@@ -1,5 +1,8 @@
 """Whether strided tensors share memory."""
 
+import itertools
+from collections.abc import Iterator
+
 from torch import Tensor
 
 
@@ -56,3 +59,39 @@ def overlaps_itself(tensor: Tensor) -> bool:
         if _reaches(back, back, steps):
             return True
     return False
+
+
+def suspects(tensors: dict[int, Tensor]) -> Iterator[tuple[int, int]]:
+    """The keys of the pairs that may overlap, the lower first."""
+    for run in _runs([(*byte_range(tensor), key) for key, tensor in tensors.items()]):
+        parts, first = [run], tensors[run[0]]
+        # Columns of one buffer span the same addresses, but not the same offsets within a row.
+        for pitch in [stride for stride, _ in _dimensions(first) if stride]:
+            parts = [p for part in parts for p in _split(part, tensors, first.data_ptr(), pitch)]
+        for part in parts:
+            yield from itertools.combinations(sorted(part), 2)
+
+
+def _runs(ranges: list[tuple[int, int, int]]) -> list[list[int]]:
+    """Of (start, end, key): the keys of each chain of two or more ranges that overlap."""
+    runs: list[list[int]] = []
+    covered = 0
+    for start, end, key in sorted(ranges):
+        if start >= covered:
+            runs.append([])
+        runs[-1].append(key)
+        covered = max(covered, end)
+    return [run for run in runs if len(run) > 1]
+
+
+def _split(keys: list[int], tensors: dict[int, Tensor], origin: int, pitch: int) -> list[list[int]]:
+    """`_runs`, of the tensors' addresses modulo `pitch`."""
+    ranges = []
+    for key in keys:
+        tensor = tensors[key]
+        start = (tensor.data_ptr() - origin) % pitch
+        extent = sum(stride % pitch * (count - 1) for stride, count in _dimensions(tensor))
+        if (end := start + extent + tensor.element_size()) > pitch:
+            return [keys]
+        ranges.append((start, end, key))
+    return _runs(ranges)

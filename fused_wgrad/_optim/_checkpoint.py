@@ -11,9 +11,9 @@ from numbers import Real
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, optim
 
+from .._kernels._masters import LARGEST_REMAINDER
 from . import _loss_scale
 from ._tensors import MASTER, REMAINDER, is_dtensor
 
@@ -21,6 +21,12 @@ FORMAT_VERSION = 2
 LOSS_SCALE = "loss_scale"
 
 _OWN_KEYS = {None: (), 1: ("master_weights", LOSS_SCALE), 2: ("with_master", LOSS_SCALE)}
+
+# The keys that torch's AdamW has in a group, and ours has not.
+TORCHS_OPTIONS = (
+    *("amsgrad", "maximize", "differentiable", "decoupled_weight_decay"),
+    *("foreach", "fused", "capturable"),
+)
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -52,20 +58,20 @@ class Saved:
     states: dict[int, dict[str, Any]]
     masters: dict[int, Tensor]  # an integer one is a bf16 weight's remainder
     loss_scale: Mapping[str, Any] | None
+    is_torchs: bool = False  # then it says nothing of masters
+
+
+def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """Each parameter's key in a state_dict's `state`."""
+    return [key for group in groups for key in group["params"]]
 
 
 def written(plain: dict[str, Any], loss_scale: dict[str, Any] | None) -> dict[str, Any]:
     """Format 2, from a state_dict that has the masters in its state."""
     state, groups = plain["state"], plain["param_groups"]
-    if dist.is_available() and dist.is_initialized():  # neither NCCL nor gloo carries int16
-        state = {
-            key: entry | {REMAINDER: entry[REMAINDER].int()} if _has(entry, REMAINDER) else entry
-            for key, entry in state.items()
-        }
     if loss_scale is not None:
         groups = [group | {LOSS_SCALE: dict(loss_scale)} for group in groups]
     return plain | {
-        "state": state,
         "param_groups": groups,
         "format_version": FORMAT_VERSION,
         "with_master": [k for k, entry in state.items() if _has(entry, MASTER, REMAINDER)],
@@ -107,6 +113,7 @@ def read(state_dict: Mapping[str, Any], groups: Sequence[Sequence[Tensor]], kind
             raise ValueError(f"master_weights has key {position!r}: expected a parameter's index")
         _check_like(f"master_weights[{position}]", master, parameters[position])
         saved.masters[position] = master
+    saved.is_torchs = version is None and not saved.masters
     return saved
 
 
@@ -136,7 +143,12 @@ def _read_states(
         entry = dict(state.pop(key, {}))
         if key in with_master and not _has(entry, MASTER, REMAINDER):
             raise ValueError(f"{name} lacks its master weight")
-        for master in (MASTER, REMAINDER):
+        if REMAINDER in entry:
+            _check_shape(f"{name}[{REMAINDER!r}]", entry[REMAINDER], tuple(parameter.shape))
+            if entry[REMAINDER].is_floating_point():  # torch's load casts it to the weight's dtype
+                rounded = entry[REMAINDER].float().clamp(-LARGEST_REMAINDER, LARGEST_REMAINDER)
+                entry[REMAINDER] = rounded.short()
+        for master in (REMAINDER, MASTER):
             if master in entry:
                 saved.masters[position] = value = entry.pop(master)
                 _check_like(f"{name}[{master!r}]", value, parameter, master == MASTER)

@@ -6,13 +6,19 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch_internals
-from ._tensors import is_captured
+from .._grads._gradients import is_captured
+from .._kernels._adamw import Scaling
+from .._norms import _sharding
+from ._tensors import local
 
 # As in torch.amp.GradScaler.
 _INITIAL, _GROWTH, _BACKOFF, _STEPS_TO_GROW = 2.0**16, 2.0, 0.5, 2000
+# Bad batches would otherwise halve it until every gradient underflows.
+_LEAST = 1.0
 
 _FP32 = torch.finfo(torch.float32)
 _static_scales: weakref.WeakSet["LossScale"] = weakref.WeakSet()
@@ -22,9 +28,15 @@ class LossScale:
     """Also knows whether it was applied: unscaling what was never scaled would train on nothing.
 
     Attributes:
-        was_applied: to a loss, at its present value.
-        is_trusted: it may be applied unseen, by a CUDA graph, another rank or the user's own code.
+        was_applied: to a loss, since the last step.
+        was_read: since it was last applied. The user may be multiplying by it.
+        is_trusted: it may be applied unseen, by a CUDA graph or by compiled code.
+        norm_at_unscale: what `unscale_` measured, if that has run for this step.
     """
+
+    was_applied = was_read = is_trusted = False
+    norm_at_unscale: Tensor | None = None
+    _was_ever_applied = _ranks_have_scaled = False
 
     def __init__(self, loss_scale: float | str) -> None:
         self.is_dynamic = loss_scale == "dynamic"
@@ -35,17 +47,23 @@ class LossScale:
         self._initial = _INITIAL if self.is_dynamic else float(loss_scale)
         self.value = torch.full((), self._initial, dtype=torch.float32, device="cpu")
         self._good_steps = torch.zeros((), dtype=torch.int32, device="cpu")
-        self.was_applied = self.is_trusted = False
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
         if not self.is_dynamic:
             _static_scales.add(self)
 
-    def move_to(self, device: torch.device) -> None:
+    def move_to(self, parameters: list[Tensor]) -> None:
+        device = local(parameters[0] if parameters else self.value).device
         if device != self.value.device and device.type != "meta":
             self.value, self._good_steps = self.value.to(device), self._good_steps.to(device)
 
     def apply(self, loss: Tensor) -> Tensor:
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        self.was_applied = True
+        self.was_applied, self._was_ever_applied, self.was_read = True, True, False
+        if loss.requires_grad:  # the gradients that were unscaled have been thrown away
+            self.norm_at_unscale = None
         if torch.compiler.is_dynamo_compiling() or is_captured(loss):
             self.is_trusted = True
         elif not self.is_dynamic:
@@ -53,13 +71,31 @@ class LossScale:
                 other.was_applied |= other._initial == self._initial
         return wide * self.value.to(loss.device)
 
-    def update(self, overflowed: Tensor) -> None:
-        if self.is_dynamic:
+    def is_missing(self, has_gradients: bool, group: "dist.ProcessGroup | None") -> bool:
+        """Whether there are gradients, and no loss was scaled for them."""
+        is_known = self.was_applied or self.was_read or self.is_trusted
+        if group is not None:
+            # Only a pipeline's last stage sees the loss. The ranks ask once, as it is a wait, and
+            # from then on that stage alone checks.
+            if is_captured(self.value) or (self._ranks_have_scaled and not self._was_ever_applied):
+                return False
+            if not self._ranks_have_scaled:
+                device = _sharding.device_for(group) or self.value.device
+                flags = torch.tensor([is_known, has_gradients], dtype=torch.int32, device=device)
+                dist.all_reduce(flags, group=group)
+                is_known, has_gradients = flags.bool().tolist()
+                self._ranks_have_scaled = is_known
+        return has_gradients and not is_known
+
+    def update(self, scaling: Scaling) -> None:
+        """At the end of a step."""
+        if self.is_dynamic and (overflowed := scaling.is_skipped()) is not None:
             flag = overflowed.to(self.value.device, torch.float32)
             _torch_internals.update_loss_scale(
                 self.value, self._good_steps, flag, _GROWTH, _BACKOFF, _STEPS_TO_GROW
             )
-            self.was_applied = False
+            self.value.clamp_(min=_LEAST)
+        self.was_applied, self.norm_at_unscale = False, None
 
     def state_dict(self) -> dict[str, Any] | None:
         """A static scale is an argument, not state."""

@@ -9,23 +9,26 @@ from torch import Tensor, nn
 from .._build._extension import PLAIN_TYPES
 from .._grads._gradients import is_captured
 from .._kernels import _checks, _masters
-from .._norms import _sharding
+from .._torch_internals import local_shard as local
+from .._torch_internals import local_shards
 
-MASTER, REMAINDER = "master", "master_remainder"  # their names in a parameter's state
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, and any other tensor itself."""
-    return tensor if type(tensor) in PLAIN_TYPES else _sharding.local(tensor)
+# A parameter's state has its master under one of these names: whole, or as a bf16 remainder. A load
+# or a cast may leave the one that the optimizer does not use. The next step converts it.
+MASTER, REMAINDER = MASTER_NAMES = "master", "master_remainder"
 
 
 def is_dtensor(tensor: Tensor) -> bool:
     return local(tensor) is not tensor
 
 
-def is_narrow(parameter: Tensor) -> bool:
+def is_16_bit(parameter: Tensor) -> bool:
     """Whether training it takes a master."""
     return parameter.element_size() < 4 and parameter.is_floating_point()
+
+
+def is_trained(parameter: Tensor) -> bool:
+    """One that was frozen after backward still has its gradient to step on."""
+    return parameter.requires_grad or parameter.grad is not None or hasattr(parameter, "main_grad")
 
 
 def placed_like(tensor: Any, parameter: Any) -> Tensor:
@@ -70,6 +73,15 @@ def check_apart(parameters: Iterable[Tensor]) -> None:
         ) from None
 
 
+def sharing_storage(added: list[Tensor], earlier: list[Tensor]) -> list[Tensor]:
+    """Those of `earlier` that may overlap one of `added`. This is far quicker than the check."""
+    storages = [t.untyped_storage() for t in local_shards(added) if type(t) in PLAIN_TYPES]
+    low = min((storage.data_ptr() for storage in storages), default=0)
+    high = max((storage.data_ptr() + storage.nbytes() for storage in storages), default=0)
+    pairs = zip(earlier, local_shards(earlier), strict=True)
+    return [p for p, t in pairs if type(t) in PLAIN_TYPES and low <= t.data_ptr() < high]
+
+
 def refuse_capture(parameter: Tensor) -> None:
     if is_captured(parameter):
         raise RuntimeError(
@@ -87,23 +99,63 @@ def check_shapes(state: Mapping[str, Any], names: Iterable[str], parameter: Tens
             )
 
 
-def owned(state: dict[str, Any], given: Mapping[str, Any], live: Container[int]) -> dict[str, Any]:
-    """Clones what `state` shares with `given`, which another optimizer may still be stepping.
+def addresses(state: Mapping[Any, Any]) -> set[int]:
+    """Of the tensors in an optimizer's `state`."""
+    entries = [entry for entry in state.values() if isinstance(entry, dict)]
+    values = local_shards([value for entry in entries for value in entry.values()])
+    return {v.data_ptr() for v in values if type(v) in PLAIN_TYPES and v.layout is torch.strided}
 
-    `live` has the ids of our own tensors, which a distributed checkpoint loads into in place.
+
+def owned(value: Any, given: Any, own: Container[int]) -> Any:
+    """`value`, cloned if it is the `given` tensor, which another optimizer may still be stepping.
+
+    `own` has the addresses of our own tensors, which a distributed checkpoint loads in place.
     """
-    for name, value in state.items():
-        if value is given.get(name) and isinstance(value, Tensor) and id(value) not in live:
-            state[name] = value.detach().clone()
-    return state
+    if value is not given or type(here := local(value)) not in PLAIN_TYPES:
+        return value
+    is_own = here.layout is torch.strided and here.data_ptr() in own
+    return value if is_own else value.detach().clone()
+
+
+def stored_master(state: Mapping[str, Any]) -> Tensor | None:
+    return state.get(MASTER, state.get(REMAINDER))
+
+
+def store_master(state: dict[str, Any], master: Tensor | None) -> None:
+    """In place of the one that `state` has. An integer one is a remainder."""
+    name = None
+    if master is not None:
+        name = MASTER if master.is_floating_point() else REMAINDER
+        state[name] = master
+    for other in {*MASTER_NAMES} - {name}:
+        state.pop(other, None)
 
 
 @torch.no_grad()
-def whole_value(parameter: Tensor, state: Mapping[str, Any]) -> Tensor:
+def whole_master(parameter: Tensor, state: Mapping[str, Any]) -> Tensor:
     """A new tensor of fp32 or wider, from a parameter and what its state has of its master."""
     whole = copied_like(parameter, parameter, torch.promote_types(parameter.dtype, torch.float32))
-    rest = state.get(MASTER, state.get(REMAINDER) if parameter.dtype is torch.bfloat16 else None)
-    if rest is not None and is_narrow(parameter):
+    if (stored := stored_master(state)) is not None:
         weight = local(parameter)
-        local(whole).copy_(_masters.join(weight, local(rest).to(weight.device)))
+        local(whole).copy_(_masters.join(weight, local(stored).to(weight.device)))
     return whole
+
+
+@torch.no_grad()
+def converted_master(parameter: Tensor, state: Mapping[str, Any], name: str) -> Tensor:
+    """A new tensor, of the kind that is stored under `name`."""
+    whole = whole_master(parameter, state).float()
+    if name == MASTER:
+        return whole
+    remainder = torch.empty_like(parameter, dtype=torch.int16)
+    local(remainder).copy_(_masters.remainder_of(local(whole)))
+    return remainder
+
+
+@torch.no_grad()
+def merge_master(parameter: Tensor, state: dict[str, Any]) -> None:
+    """For a weight that had 16 bits, and now has room for its master."""
+    if stored_master(state) is not None:
+        refuse_capture(parameter)
+        local(parameter).copy_(local(whole_master(parameter, state)))
+        store_master(state, None)

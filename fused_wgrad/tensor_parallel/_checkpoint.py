@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._norms import _sharding
-from .._optim import _base, _wrapper
+from .._optim import _base, _loan
 from .._torch_internals import is_called_from
 from ._split import Split
 
@@ -58,7 +58,7 @@ def _watch_optimizers() -> None:
 
 
 def _meet_optimizer(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_dynamo_compiling() or _wrapper.is_wrapped(optimizer):
+    if torch.compiler.is_dynamo_compiling() or _loan.is_wrapped(optimizer):
         return
     if optimizer not in _known_optimizers:
         _known_optimizers.add(optimizer)
@@ -89,7 +89,7 @@ def _split_entries(
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for parameter, key in zip(group["params"], saved_group["params"], strict=False):
             if id(parameter) in splits and key in state:
-                entries = state[key] = dict(state[key])
+                entries = state[key] = state[key].copy()
                 for name, value in entries.items():
                     if isinstance(value, Tensor) and value.dim() == parameter.dim():
                         yield entries, name, parameter, splits[id(parameter)]
@@ -98,7 +98,7 @@ def _split_entries(
 def _described(part: Tensor, split: Split) -> Tensor:
     if is_called_from(_CHECKPOINT):
         return split.whole(part)
-    return _Answers.attached_to(part.detach(), split)
+    return _Answers.attached_to(part.detach() if part.requires_grad else part[...], split)
 
 
 class _Answers:

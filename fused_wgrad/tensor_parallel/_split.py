@@ -30,7 +30,8 @@ class Split:
         """Shares the memory of `part`, and sends nothing."""
         from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-        local = part.detach()
+        # An optimizer's copy of a remainder takes a load in place only while that tensor lives.
+        local = part.detach() if part.requires_grad else part
         placements: list[Any] = [Shard(self.dim)]
         if isinstance(local, DTensor):
             mesh = self._around(local.device_mesh)

@@ -1,10 +1,14 @@
 """torch.distributed.checkpoint: saved under one layout, and resumed under another."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_optimizer_state_dict,
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
@@ -110,6 +114,65 @@ def test_a_full_state_dict_broadcast_from_rank_0(ranks, kind):
     for trained in (first, second):
         train(*trained, ranks, 1)
     assert_same(everything(*second), everything(*first))
+
+
+@pytest.mark.parametrize("kind", exact.OPTIMIZERS)
+@pytest.mark.parametrize("layout, flattens", [("fsdp", False), ("fsdp", True), ("ddp", False)])
+@ON_TWO
+def test_a_load_in_place_restores_the_masters(ranks, kind, layout, flattens, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flattens)
+    trained = build(ranks, layout, kind)
+    train(*trained, ranks, 2)
+    save(*trained, tmp_path, options)
+    expected = copy.deepcopy(everything(*trained))
+    held = dict(zip(("model", "optimizer"), get_state_dict(*trained, options=options), strict=True))
+    for is_dropped in (False, True):
+        train(*trained, ranks, 1)
+        dcp.load(held, checkpoint_id=tmp_path)
+        if is_dropped:
+            held.clear()
+        assert_same(everything(*trained), expected)
+
+
+@pytest.mark.parametrize("saver, loader", itertools.permutations(exact.OPTIMIZERS))
+@ON_TWO
+def test_each_optimizer_loads_the_others(ranks, saver, loader, tmp_path):
+    first, second = build(ranks, "fsdp", saver), build(ranks, "fsdp", loader)
+    train(*first, ranks, 2)
+    save(*first, tmp_path)
+    load(*second, tmp_path)
+    # A remainder cannot say that a master lies exactly half way between two bf16 numbers.
+    torch.testing.assert_close(
+        everything(*second), everything(*first), rtol=2**-23, atol=0, check_device=False
+    )
+
+
+@pytest.mark.parametrize("kind", exact.OPTIMIZERS)
+@ON_TWO
+def test_a_stock_fp32_checkpoint_is_carried_on_with_bf16_weights(ranks, kind, tmp_path):
+    stock, _ = build(ranks, "fsdp", kind, FP32)
+    theirs = torch.optim.AdamW(stock.parameters(), lr=0.003)
+    ids, target = exact.batches(0, ranks.device)[0]
+    exact.loss_of(stock(ids), target).backward()
+    theirs.step()
+    save(stock, theirs, tmp_path)
+
+    model, optimizer = build(ranks, "fsdp", kind)
+    weights, state = optimizer.master_state_dict(model), get_optimizer_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, optimizer, state)
+    whole = {name: exact.whole(value) for name, value in stock.state_dict().items()}
+    for given in (weights, whole):
+        optimizer.load_master_state_dict(model, given)
+        assert_same(
+            {k: exact.whole(v) for k, v in optimizer.master_state_dict(model).items()}, whole
+        )
+    for ours, original in zip(model.parameters(), stock.parameters(), strict=True):
+        for name in STATE:
+            moments = optimizer.state[ours][name], theirs.state[original][name]
+            assert_same(*map(exact.whole, moments))
+    train(model, optimizer, ranks, 1)
+    assert {float(state["step"]) for state in optimizer.state.values()} == {2}
 
 
 def train_and_save(ranks, layout, kind, folder):

@@ -87,7 +87,16 @@ def test_overlap_agrees_with_listing_the_bytes():
     for _ in range(3000):
         a, b = view(), view()
         assert _overlap.overlap(a, b) == bool(set(bytes_of(a)) & set(bytes_of(b)))
+        assert not _overlap.overlap(a, b) or (0, 1) in _overlap.suspects({0: a, 1: b, 2: view()})
         assert _overlap.overlaps_itself(a) == (len(set(bytes_of(a))) < len(bytes_of(a)))
+
+
+@pytest.mark.parametrize("shape", [(8, 2000), (3, 4, 2000)])
+def test_columns_of_one_buffer_are_not_compared_pair_by_pair(shape):
+    buffer = torch.zeros(shape)
+    columns = dict(enumerate(buffer.split(2, dim=-1)))
+    assert not list(_overlap.suspects(columns))
+    assert list(_overlap.suspects(columns | {1000: buffer[1:, ..., 7]})) == [(3, 1000)]
 
 
 def test_an_inference_tensor_that_torch_cannot_write_raises_first(device):

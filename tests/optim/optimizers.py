@@ -1,5 +1,9 @@
 """The optimizers under test, and small things to train with them."""
 
+import contextlib
+import io
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -9,11 +13,12 @@ import fused_wgrad as fw
 from helpers import BF16
 
 
-def _wrapped(wrapper, **inner_options):
+def _wrapped(**inner_options):
     def build(parameters, *, max_norm=None, loss_scale=None, shard_group=None, **settings):
         inner = torch.optim.AdamW(parameters, **settings, **inner_options)
-        sharded = {} if shard_group is None else {"shard_group": shard_group}
-        return wrapper(inner, max_norm=max_norm, loss_scale=loss_scale, **sharded)
+        return fw.MasterWeights(
+            inner, max_norm=max_norm, loss_scale=loss_scale, shard_group=shard_group
+        )
 
     return build
 
@@ -21,9 +26,8 @@ def _wrapped(wrapper, **inner_options):
 # Each takes the arguments of fw.AdamW.
 BUILDERS = {
     "AdamW": fw.AdamW,
-    "MasterWeights": _wrapped(fw.MasterWeights),
-    "MasterWeights-fused": _wrapped(fw.MasterWeights, fused=True),
-    "MixedPrecisionOptimizer": _wrapped(fw.MixedPrecisionOptimizer),
+    "MasterWeights": _wrapped(),
+    "MasterWeights-fused": _wrapped(fused=True),
 }
 
 
@@ -31,8 +35,7 @@ def over(*names):
     return pytest.mark.parametrize("build", [BUILDERS[name] for name in names], ids=names)
 
 
-both_new = over("AdamW", "MasterWeights")
-all_three = over("AdamW", "MasterWeights", "MixedPrecisionOptimizer")
+both = over("AdamW", "MasterWeights")
 
 # With these, a step moves a weight by lr * g / (|g| + 1): by a half, for a gradient of 1.
 MEMORYLESS = {"lr": 1.0, "betas": (0.0, 0.0), "eps": 1.0, "weight_decay": 0.0}
@@ -65,3 +68,49 @@ def masters(model, optimizer):
 
 def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+
+
+def in_groups(optimizer):
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def give_gradients(model, seed):
+    """They depend on the seed alone, so that models of any dtype can stay in step."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter.device)
+
+
+def step_on(model, optimizer, seeds):
+    for seed in seeds:
+        give_gradients(model, seed)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def interrupt(call, line):
+    """Ctrl-C at the `line`th line that `call` runs in our optimizers. False if it ended first."""
+
+    def trace(frame, event, _):
+        nonlocal line
+        if not frame.f_globals.get("__name__", "").startswith("fused_wgrad._optim"):
+            return None
+        line -= event == "line"
+        if line == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    # It may land between `with no_grad()` and that block's end.
+    with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt):
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            call()
+        finally:
+            sys.settrace(previous)
+    return line <= 0

@@ -9,6 +9,7 @@ from torch import nn
 
 import fused_wgrad as fw
 from fused_wgrad._kernels import _masters
+from fused_wgrad._optim import _adamw
 
 from helpers import (
     BF16,
@@ -24,7 +25,7 @@ from helpers import (
     no_host_sync,
     randn,
 )
-from optimizers import MEMORYLESS, assert_same, both_new, full, masters, network, over, train
+from optimizers import MEMORYLESS, assert_same, both, full, masters, network, over, train
 
 DTYPES = (BF16, FP16, FP32)
 
@@ -64,21 +65,21 @@ def test_masters_follow_torch_for_200_steps(device, build, options):
 
 
 @pytest.mark.sanitize
-@both_new
+@both
 def test_every_size_and_dtype_in_one_step(device, build):
     shapes = [(), (0,), (1,), (3,), (1023,), (4096,), (4097,), (3, 5, 7), (70_001,)]
     parameters = [nn.Parameter(randn(*s, dtype=d, device=device)) for s in shapes for d in DTYPES]
     follow_torch(parameters, build, 3, max_norm=1.0)
 
 
-@both_new
+@both
 def test_more_tensors_than_one_launch_holds(device, build):
     count = 1500 if device == "cuda" else 30
     follow_torch([full(1.0, device, DTYPES[i % 3]) for i in range(count)], build, 2)
 
 
 @pytest.mark.sanitize
-@both_new
+@both
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("gradient_layout", ["transposed", "offset", "every_other"])
 def test_any_layout(device, build, layout, gradient_layout):
@@ -136,10 +137,13 @@ def test_gradients_are_left_as_they_are(device):
 @pytest.mark.sanitize
 @over("AdamW", "MasterWeights", "MasterWeights-fused")
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
-def test_an_overflow_changes_nothing_but_the_scale(device, build, bad):
+@pytest.mark.parametrize(
+    "options", [{"loss_scale": "dynamic"}, {"max_norm": 1.0}, {"max_norm": math.inf}], ids=str
+)
+def test_a_norm_that_is_not_finite_changes_nothing_but_the_scale(device, build, bad, options):
     parameters = [full(1.0, device, dtype) for dtype in DTYPES]
     parameters.append(nn.Parameter(laid_out(randn(4, 4, dtype=BF16, device=device), "every_other")))
-    optimizer = build(parameters, loss_scale="dynamic")
+    optimizer = build(parameters, **options)
     for slope in (0.25, bad):
         before = copy.deepcopy((parameters, optimizer.state_dict()["state"]))
         loss = sum(parameter.float().sum() for parameter in parameters) / 4
@@ -147,7 +151,7 @@ def test_an_overflow_changes_nothing_but_the_scale(device, build, bad):
         optimizer.step()
         optimizer.zero_grad()
     assert_same((parameters, optimizer.state_dict()["state"]), before)
-    assert optimizer.loss_scale == 2**15
+    assert not optimizer.grad_norm.isfinite() and optimizer.loss_scale in (None, 2**15)
 
 
 def test_a_remainder_holds_a_master_to_its_last_bit(device):
@@ -172,7 +176,7 @@ def test_any_weight_wins_over_an_old_remainder(device, remainder):
         torch.testing.assert_close(result, every, rtol=0, atol=0, equal_nan=True)
 
 
-@both_new
+@both
 @pytest.mark.parametrize("attached", [False, True])
 def test_a_main_grad_is_read(device, build, attached):
     layer = fw.Linear(4, 1, bias=False, device=device, dtype=BF16)
@@ -191,6 +195,30 @@ def test_a_main_grad_is_read(device, build, attached):
     assert bool(layer.weight.main_grad.any()) != attached  # one set by hand is its owner's to clear
 
 
+def test_torchs_hints_change_nothing():
+    plain, hinted = (fw.AdamW([full(1.0)], **h) for h in ({}, {"fused": True, "foreach": False}))
+    assert hinted.state_dict() == plain.state_dict()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_second_moment_is_as_exact_in_any_layout(device, layout):
+    weight = nn.Parameter(laid_out(randn(6, 5, dtype=BF16, device=device), layout))
+    optimizer = fw.AdamW([weight])
+    weight.grad = torch.ones(6, 5, device=device)
+    optimizer.step()
+    squares = optimizer.state[weight]["exp_avg_sq"]
+    torch.testing.assert_close(squares, torch.full_like(squares, 1e-3), rtol=1e-6, atol=0)
+
+
+@pytest.mark.gpu
+def test_python_checks_no_tensor_in_a_later_step(monkeypatch):
+    optimizer = follow_torch([full(1.0, "cuda", dtype) for dtype in DTYPES], fw.AdamW, 2)
+    monkeypatch.delattr(_adamw, "_fits")
+    before = optimizer.state[weight := optimizer.param_groups[0]["params"][0]]["step"].item()
+    optimizer.step()
+    assert optimizer.state[weight]["step"] == before + 1
+
+
 def test_bad_arguments_raise():
     weight = full(1.0)
     for name, value in [
@@ -200,7 +228,9 @@ def test_bad_arguments_raise():
         ("eps", math.nan),
         ("weight_decay", -1),
         ("max_norm", -1),
-        ("loss_scale", 0),
+        ("max_norm", 0),
+        ("max_norm", math.nan),
+        *(("loss_scale", value) for value in (0, math.inf, "auto", True)),
     ]:
         with pytest.raises(ValueError, match=name):
             fw.AdamW([weight], **{name: value})
@@ -290,6 +320,20 @@ def test_a_captured_step_trains_like_an_eager_one(build):
         train(twin, eager, [input])
     torch.testing.assert_close(masters(model, captured), masters(twin, eager))
     assert captured.loss_scale == eager.loss_scale == 2**15
+
+
+@pytest.mark.gpu
+def test_a_captured_step_that_cannot_skip_keeps_the_weights_finite():
+    weight, graph = full(1.0, "cuda"), torch.cuda.CUDAGraph()
+    optimizer = fw.MasterWeights(torch.optim.SGD([weight], lr=0.25), max_norm=8.0)
+    weight.grad = torch.ones(4, device="cuda")
+    optimizer.step()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for gradient, expected in ((math.nan, 0.75), (1, 0.5)):
+        weight.grad.fill_(gradient)
+        graph.replay()
+        assert (weight == expected).all()
 
 
 @pytest.mark.gpu

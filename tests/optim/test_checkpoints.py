@@ -1,16 +1,18 @@
 """Saving and resuming, in each format that we load."""
 
 import copy
-import io
 import math
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_optimizer_state_dict,
     get_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.optim import SGD
@@ -21,13 +23,14 @@ from fused_wgrad._optim import _checkpoint, _loss_scale
 from helpers import BF16, FP16, FP32, randn
 from optimizers import (
     BUILDERS,
-    all_three,
     assert_same,
-    both_new,
+    both,
     full,
     loss_of,
     masters,
     network,
+    step_on,
+    through_a_file,
     train,
 )
 
@@ -38,11 +41,6 @@ OPTIONS = {"lr": 0.01, "max_norm": 0.5, "loss_scale": "dynamic"}
 @pytest.fixture(autouse=True)
 def a_scale_that_grows_often(monkeypatch):
     monkeypatch.setattr(_loss_scale, "_STEPS_TO_GROW", 3)
-
-
-def through_a_file(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
 
 
 def trained(build, device="cpu", dtype=BF16, steps=4):
@@ -60,7 +58,7 @@ def assert_train_alike(first, second, device="cpu", compare=assert_same):
     assert first[1].loss_scale == second[1].loss_scale
 
 
-@both_new
+@both
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("model_first", [False, True])
 def test_resuming_is_bit_for_bit(device, build, dtype, model_first):
@@ -73,8 +71,8 @@ def test_resuming_is_bit_for_bit(device, build, dtype, model_first):
     assert_train_alike(original, resumed, device)
 
 
-@both_new
-@pytest.mark.parametrize("source", ["AdamW", "MasterWeights", "MixedPrecisionOptimizer"])
+@both
+@pytest.mark.parametrize("source", ["AdamW", "MasterWeights"])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_each_optimizers_state_loads_with_its_masters(device, build, source, dtype):
     original, resumed = trained(BUILDERS[source], device, dtype), trained(build, device, dtype, 0)
@@ -84,7 +82,7 @@ def test_each_optimizers_state_loads_with_its_masters(device, build, source, dty
     assert_train_alike(original, resumed, device, torch.testing.assert_close)
 
 
-@both_new
+@both
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_a_stock_optimizers_state_loads(device, build, dtype):
     stock, model = network(device, dtype), network(device)
@@ -109,24 +107,82 @@ def test_the_released_format_1_file_loads_into_master_weights():
     assert optimizer.state_dict()["loss_scale"] == {"scale": 2**15, "good_steps": 2}
 
 
-@both_new
-def test_a_format_2_file_loads(build):
-    """It holds one step of AdamW from ones, which took 2**-14 off each."""
-    weights = [full(1.0, dtype=dtype) for dtype in (BF16, FP16)]
-    optimizer = build(weights, loss_scale="dynamic")
-    optimizer.load_state_dict(torch.load(DATA / "optimizer_v2.pt", weights_only=True))
-    optimizer.scale(sum(weights).sum()).backward()
+def _two_ones():
+    return nn.ParameterList(full(1.0, dtype=dtype) for dtype in (BF16, FP16))
+
+
+def _assert_resumes_from_one_step(model, optimizer):
+    """Releases wrote these files after one step of AdamW from ones, which took 2**-14 off each."""
+    optimizer.scale(sum(model).sum()).backward()
     optimizer.step()
-    assert all((optimizer.master(weight) == 1 - 2**-13).all() for weight in weights)
+    assert all((master == 1 - 2**-13).all() for master in masters(model, optimizer))
+    assert all(state["step"] == 2 for state in optimizer.state.values())
     assert optimizer.state_dict()["loss_scale"] == {"scale": 2**15, "good_steps": 2}
+
+
+@both
+@pytest.mark.parametrize("name", ["optimizer_v1_adamw.pt", "optimizer_v2.pt"])
+def test_a_stored_state_loads(build, name):
+    optimizer = build((model := _two_ones()).parameters(), loss_scale="dynamic")
+    optimizer.load_state_dict(torch.load(DATA / name, weights_only=True))
+    _assert_resumes_from_one_step(model, optimizer)
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "MasterWeights"])
+def test_a_stored_pickle_loads(kind):
+    pickles = torch.load(DATA / "optimizer_pickles.pt", weights_only=False)
+    _assert_resumes_from_one_step(*pickles[kind])
+
+
+@both
+@pytest.mark.parametrize("kind", ["AdamW", "MasterWeights"])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_stored_distributed_checkpoint_loads(build, kind):
+    optimizer = build((model := _two_ones()).parameters(), loss_scale="dynamic")
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load({kind: state}, checkpoint_id=DATA / "optimizer_dcp")
+    set_optimizer_state_dict(model, optimizer, state)
+    _assert_resumes_from_one_step(model, optimizer)
+
+
+@both
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_a_state_comes_back_usable_from_torchs_optimizer(device, build, dtype):
+    model, optimizer = trained(build, device, dtype)
+    before, theirs = masters(model, optimizer), torch.optim.AdamW(model.parameters())
+    theirs.load_state_dict(optimizer.state_dict())  # it rounds everything to 16 bits
+    optimizer.load_state_dict(theirs.state_dict())
+    keeps_remainder = build is fw.AdamW and dtype is BF16
+    tolerance = 2**-15 if keeps_remainder else torch.finfo(dtype).eps
+    torch.testing.assert_close(masters(model, optimizer), before, rtol=tolerance, atol=1e-7)
+    train(model, optimizer, randn(1, 6, 8, device=device))
+    state = optimizer.state[model[0].weight]
+    assert state["exp_avg"].dtype == FP32 and state["step"] > 1
+
+
+@both
+@pytest.mark.parametrize("source", ["AdamW", "MasterWeights"])
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_either_optimizers_distributed_checkpoint_loads(build, source, dtype, in_place, tmp_path):
+    model, resumed = network(), network(dtype=dtype)
+    first, second = BUILDERS[source](model.parameters()), build(resumed.parameters())
+    step_on(model, first, range(3))
+    dcp.save(dict(enumerate(get_state_dict(model, first))), checkpoint_id=tmp_path)
+    dcp.load(state := dict(enumerate(get_state_dict(resumed, second))), checkpoint_id=tmp_path)
+    if not in_place:
+        state = through_a_file(state)
+        set_state_dict(resumed, second, model_state_dict=state[0], optim_state_dict=state[1])
+    assert_same(masters(resumed, second), masters(model, first))
+    step_on(model, first, [3])
+    step_on(resumed, second, [3])
+    torch.testing.assert_close(masters(resumed, second), masters(model, first), rtol=0, atol=1e-6)
 
 
 def _drop_a_master(saved):
     last = saved["state"][5]
-    if "master_weights" in saved:
-        del saved["master_weights"]
-    else:
-        del last["master" if "master" in last else "master_remainder"]
+    del last["master" if "master" in last else "master_remainder"]
 
 
 DAMAGE = {
@@ -151,7 +207,7 @@ DAMAGE = {
 }
 
 
-@all_three
+@both
 def test_a_damaged_state_raises_before_anything_is_loaded(build):
     good, (_, optimizer) = trained(build)[1].state_dict(), trained(build, steps=1)
     before = copy.deepcopy(optimizer.state_dict())
@@ -211,7 +267,7 @@ def test_master_weights_keep_the_options_that_a_state_does_not_have():
     assert optimizer.param_groups[0]["fused"]
 
 
-@both_new
+@both
 def test_state_dict_hooks_run_once(build):
     (_, optimizer), calls = trained(build), []
     optimizer.register_state_dict_pre_hook(lambda _: calls.append("save"))
@@ -222,7 +278,7 @@ def test_state_dict_hooks_run_once(build):
     assert calls == ["save", "loaded"]
 
 
-@both_new
+@both
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("steps", [0, 4])
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -3,8 +3,6 @@
 import copy
 import math
 import pickle
-import sys
-import warnings
 from functools import partial
 
 import pytest
@@ -14,21 +12,21 @@ from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import SGD
 
 import fused_wgrad as fw
+from fused_wgrad._optim import _loss_scale
 
 from helpers import BF16, FP16, FP32, randn
 from optimizers import (
     MEMORYLESS,
-    all_three,
     assert_same,
-    both_new,
+    both,
     full,
+    in_groups,
+    interrupt,
     loss_of,
     masters,
     network,
     train,
 )
-
-wrappers = pytest.mark.parametrize("wrap", [fw.MasterWeights, fw.MixedPrecisionOptimizer])
 
 
 def zero_layer(device="cpu", dtype=BF16):
@@ -40,10 +38,6 @@ def zero_layer(device="cpu", dtype=BF16):
 def four_everywhere(layer):
     """A loss whose gradient is 4 in every element, with a norm of 32."""
     return layer(layer.weight.new_ones(4, 8)).float().sum()
-
-
-def in_groups(optimizer):
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 QUARTERINGS = {
@@ -58,7 +52,7 @@ QUARTERINGS = {
 }
 
 
-@both_new
+@both
 @pytest.mark.parametrize("how", QUARTERINGS)
 def test_outside_code_can_scale_the_gradient(device, build, how):
     layer = zero_layer(device)
@@ -69,7 +63,7 @@ def test_outside_code_can_scale_the_gradient(device, build, how):
     assert (layer.weight == -0.5).all()
 
 
-@both_new
+@both
 def test_setting_grad_to_none_clears_it(device, build):
     layer = zero_layer(device)
     optimizer = build(layer.parameters(), max_norm=math.inf)
@@ -80,7 +74,7 @@ def test_setting_grad_to_none_clears_it(device, build):
     assert optimizer.grad_norm == 32
 
 
-@both_new
+@both
 def test_state_and_groups_are_keyed_by_the_models_parameters(device, build):
     model = network(device)
     optimizer = build(model.parameters())
@@ -90,7 +84,7 @@ def test_state_and_groups_are_keyed_by_the_models_parameters(device, build):
     assert optimizer.state[model[0].weight]["exp_avg"].dtype == FP32
 
 
-@both_new
+@both
 @pytest.mark.filterwarnings("error")
 def test_groups_and_schedulers_follow_torch(device, build):
     model = network(device)
@@ -166,8 +160,7 @@ def test_lbfgs_reevaluates_its_closure(device, dtype):
     torch.testing.assert_close(weight.detach().float(), target, rtol=0.02, atol=0)
 
 
-@wrappers
-def test_the_inner_optimizers_own_methods_move_the_masters(device, wrap):
+def test_the_inner_optimizers_own_methods_move_the_masters(device):
     class Averaging(SGD):  # as schedule-free optimizers do
         mode = "train"
 
@@ -177,25 +170,98 @@ def test_the_inner_optimizers_own_methods_move_the_masters(device, wrap):
                 parameter.data.add_(shift)
 
     weight = full(1.0, device)
-    optimizer = wrap(Averaging([weight]))
+    optimizer = fw.MasterWeights(Averaging([weight]))
     for _ in range(128):
         optimizer.eval(shift=2**-10)
     assert (weight == 1.125).all() and optimizer.mode == "eval"
     assert not hasattr(optimizer, "train")
 
 
-@all_three
-def test_a_loss_that_was_never_scaled_is_refused(build):
-    layer = zero_layer(dtype=FP16)
-    optimizer = build(layer.parameters(), loss_scale="dynamic")
+@both
+@pytest.mark.parametrize("loss_scale", ["dynamic", 64])
+def test_a_loss_that_was_not_scaled_is_refused_at_any_step(build, loss_scale):
+    weight = full(1.0)
+    optimizer = build([weight], **MEMORYLESS, loss_scale=loss_scale)
     optimizer.step()  # with no gradient, there is nothing to refuse
-    four_everywhere(layer).backward()
-    with pytest.raises(RuntimeError, match=r"optimizer\.scale"):
+    for expected in (1, 0.5):
+        weight.sum().backward()
+        for refusing in (optimizer.step, optimizer.unscale_):
+            with pytest.raises(RuntimeError, match=r"optimizer\.scale"):
+                refusing()
+        assert (weight == expected).all()
+        optimizer.zero_grad()
+        optimizer.scale(weight.sum()).backward()
         optimizer.step()
-    assert not layer.weight.any()
+        optimizer.zero_grad()
 
 
-@all_three
+@both
+def test_a_loss_may_be_scaled_by_hand(build):
+    weight = full(1.0)
+    optimizer = build([weight], **MEMORYLESS, loss_scale="dynamic")
+    scale = optimizer.loss_scale
+    for _ in range(2):
+        (weight.sum() * scale).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (weight == 0).all()
+
+
+@both
+@pytest.mark.parametrize("loss_scale", [None, 256, "dynamic"])
+def test_other_code_clips_after_unscaling(device, build, loss_scale):
+    weight = full(1.0, device)
+    optimizer = build([weight], **MEMORYLESS, loss_scale=loss_scale)
+    for slope, expected in ((4, 0.5), (4, 0), *[(math.inf, 0)] * bool(loss_scale)):
+        optimizer.scale(slope * weight.sum()).backward()
+        optimizer.unscale_()
+        assert (weight.grad == slope).all()
+        nn.utils.clip_grad_value_([weight], 1.0)  # it makes an overflow look finite
+        optimizer.step()
+        weight.grad = None
+        assert (weight == expected).all()
+    assert loss_scale != "dynamic" or optimizer.loss_scale == 2**15
+
+
+@both
+def test_unscaling_twice_is_refused_unless_the_batch_was_dropped(build):
+    weight = full(1.0)
+    optimizer = build([weight], **MEMORYLESS, loss_scale=256)
+    optimizer.scale(weight.sum()).backward()
+    optimizer.unscale_()
+    with pytest.raises(RuntimeError, match="already"):
+        optimizer.unscale_()
+    weight.grad = None
+    optimizer.scale(weight.sum()).backward()
+    optimizer.step()
+    assert (weight == 0.5).all()
+
+
+@both
+def test_a_dynamic_scale_stops_falling_at_1(device, build):
+    weight = full(1.0, device, FP16)
+    optimizer = build([weight], **MEMORYLESS, loss_scale="dynamic")
+    for slope in (*[math.nan] * 40, 1):
+        optimizer.scale(slope * weight.sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert optimizer.loss_scale == 1 and (weight == 0.5).all()
+
+
+@both
+def test_a_dynamic_scale_grows_after_good_steps(device, build, monkeypatch):
+    monkeypatch.setattr(_loss_scale, "_STEPS_TO_GROW", 2)
+    weight, scales = full(1.0, device, FP16), []
+    optimizer = build([weight], loss_scale="dynamic")
+    for slope in (4, 0.25, 0.125):  # the first is too steep for fp16 at this scale
+        optimizer.scale(slope * weight.float().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scales.append(math.log2(optimizer.loss_scale))
+    assert scales == [15, 15, 16]
+
+
+@both
 @pytest.mark.parametrize("loss_scale", ["dynamic", 64])
 def test_two_optimizers_share_a_loss_only_under_equal_static_scales(build, loss_scale):
     weights = full(1.0), full(1.0)
@@ -211,7 +277,7 @@ def test_two_optimizers_share_a_loss_only_under_equal_static_scales(build, loss_
     assert (weights[0] == 0.5).all()
 
 
-@both_new
+@both
 def test_torchs_grad_scaler_works_too(device, build):
     weight, scaler = full(1.0, device, FP16), torch.amp.GradScaler(device)
     optimizer = build([weight], **MEMORYLESS)
@@ -223,11 +289,10 @@ def test_torchs_grad_scaler_works_too(device, build):
     assert (weight == 0.5).all()
 
 
-@wrappers
 @pytest.mark.parametrize(
     "options", [{"loss_scale": 1024}, {"loss_scale": "dynamic", "max_norm": 8}]
 )
-def test_a_step_that_failed_can_be_retried(device, wrap, options):
+def test_a_step_that_failed_can_be_retried(device, options):
     class Failing(SGD):
         failures = 1
 
@@ -238,7 +303,7 @@ def test_a_step_that_failed_can_be_retried(device, wrap, options):
             super().step()
 
     layer = zero_layer(device)
-    optimizer = wrap(Failing(layer.parameters(), lr=1), **options)
+    optimizer = fw.MasterWeights(Failing(layer.parameters(), lr=1), **options)
     optimizer.scale(four_everywhere(layer)).backward()
     with pytest.raises(torch.OutOfMemoryError):
         optimizer.step()
@@ -247,7 +312,7 @@ def test_a_step_that_failed_can_be_retried(device, wrap, options):
     assert (layer.weight == (-1 if "max_norm" in options else -4)).all()
 
 
-@all_three
+@both
 def test_a_layer_unfrozen_later_accumulates_in_fp32(device, build):
     layer = zero_layer(device).requires_grad_(False)
     optimizer = build(layer.parameters(), max_norm=1.0)
@@ -258,7 +323,7 @@ def test_a_layer_unfrozen_later_accumulates_in_fp32(device, build):
     assert optimizer.grad_norm == 300 * 32
 
 
-@all_three
+@both
 def test_a_layer_that_is_trainable_only_during_backward_trains(device, build):
     weight = full(1.0, device).requires_grad_(False)
     optimizer = build([weight], **MEMORYLESS)
@@ -279,7 +344,7 @@ EDITS = {
 
 
 @pytest.mark.sanitize
-@all_three
+@both
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("how", EDITS)
 def test_an_edit_of_a_weight_wins_and_the_rest_keeps_its_bits(device, build, dtype, how):
@@ -298,7 +363,7 @@ def test_an_edit_of_a_weight_wins_and_the_rest_keeps_its_bits(device, build, dty
     assert_same(optimizer.master(weight), expected)
 
 
-@all_three
+@both
 def test_a_weight_edited_in_the_closure_keeps_the_edit(device, build):
     weight = full(1.0, device)
     optimizer = build([weight], **MEMORYLESS)
@@ -306,12 +371,11 @@ def test_a_weight_edited_in_the_closure_keeps_the_edit(device, build):
     assert (weight == 7.5).all() and loss == 3
 
 
-@wrappers
 @pytest.mark.parametrize("on_inner", [False, True])
 @pytest.mark.parametrize("when", ["pre", "post"])
-def test_a_step_hooks_edit_of_a_weight_lasts(device, wrap, on_inner, when):
+def test_a_step_hooks_edit_of_a_weight_lasts(device, on_inner, when):
     weight = full(0.5, device)
-    optimizer = wrap(inner := SGD([weight], lr=1))
+    optimizer = fw.MasterWeights(inner := SGD([weight], lr=1))
 
     def double(*_):
         weight.data.mul_(2)
@@ -326,17 +390,7 @@ def test_a_step_hooks_edit_of_a_weight_lasts(device, wrap, on_inner, when):
     assert_same(weight.float(), twin)
 
 
-def test_an_inner_hook_sees_and_may_edit_the_masters_of_a_mixed_precision_optimizer(device):
-    weight, seen = full(1.0, device), []
-    optimizer = fw.MixedPrecisionOptimizer(inner := SGD([weight], lr=1))
-    inner.register_step_pre_hook(lambda o, *_: seen.append(in_groups(o)[0].grad.sum().item()))
-    inner.register_step_post_hook(lambda o, *_: in_groups(o)[0].data.add_(5))
-    weight.sum().backward()
-    optimizer.step()
-    assert seen == [4] and (weight == 5).all()
-
-
-@all_three
+@both
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_a_memory_format_may_change(device, build, dtype, steps_before):
@@ -354,7 +408,7 @@ def test_a_memory_format_may_change(device, build, dtype, steps_before):
     torch.testing.assert_close(ours.master(layer.weight), twin.detach())
 
 
-@both_new
+@both
 def test_the_model_may_be_cast_and_moved_later(device, build):
     layer = zero_layer("cpu", FP32)
     optimizer = build(layer.parameters(), **MEMORYLESS, loss_scale=2)
@@ -366,7 +420,7 @@ def test_the_model_may_be_cast_and_moved_later(device, build):
     assert set(optimizer.state[layer.weight]) == {"step", "exp_avg", "exp_avg_sq"}
 
 
-@both_new
+@both
 def test_parameters_may_be_swapped_in_the_groups_as_accelerate_does(build):
     optimizer, weight = build([full(9.0)], **MEMORYLESS), full(1.0)
     optimizer.load_state_dict(optimizer.state_dict())
@@ -376,7 +430,7 @@ def test_parameters_may_be_swapped_in_the_groups_as_accelerate_does(build):
     assert (weight == 0.5).all() and weight.grad_dtype == FP32
 
 
-@all_three
+@both
 def test_parameters_that_share_memory_are_refused(build):
     weight = full(1.0, shape=(4, 4))
     alias = nn.Parameter(weight.detach().t())
@@ -393,7 +447,7 @@ def test_parameters_that_share_memory_are_refused(build):
     assert len(optimizer.param_groups) == 1
 
 
-@all_three
+@both
 def test_weights_stay_ordinary_tensors_after_a_step(device, build):
     weight = full(1.0, device)
     optimizer = build([weight])
@@ -402,7 +456,7 @@ def test_weights_stay_ordinary_tensors_after_a_step(device, build):
     assert weight.data.resize_(64).fill_(1).sum() == 64
 
 
-@both_new
+@both
 def test_a_step_between_forward_and_backward_is_noticed_by_autograd(device, build):
     weight = full(1.0, device)
     optimizer = build([weight])
@@ -413,7 +467,7 @@ def test_a_step_between_forward_and_backward_is_noticed_by_autograd(device, buil
         loss.backward()
 
 
-@both_new
+@both
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
 def test_a_copy_of_model_and_optimizer_trains_alike(build, clone):
     model, inputs = network(), randn(4, 6, 8)
@@ -438,27 +492,77 @@ def test_misusing_master_weights_raises():
         fw.MasterWeights(torch.optim.LBFGS([full(1.0)]), loss_scale=2)
 
 
-@pytest.mark.parametrize(
-    ("loaded", "max_norm", "count"),
-    [
-        (None, None, 0),
-        ("accelerate", None, 1),
-        ("lightning", None, 1),
-        ("accelerate", 1.0, 0),
-        ("torch.distributed.pipelining", 1.0, 1),
-    ],
-)
-def test_mixed_precision_optimizer_warns_once_where_it_may_be_misread(
-    monkeypatch, loaded, max_norm, count
-):
-    trainers = ("accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
-    for name in (*trainers, "torch.distributed.pipelining"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
-    if loaded:
-        monkeypatch.setitem(sys.modules, loaded, sys)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optimizer = fw.MixedPrecisionOptimizer(SGD([full(1.0)]), max_norm=max_norm)
+@both
+@pytest.mark.parametrize("how", ["model", "optimizer", "in place"])
+@pytest.mark.parametrize("attached", [False, True])
+def test_every_way_of_zeroing_trains_alike(device, build, how, attached):
+    model, inputs = network(device), randn(3, 6, 8, device=device)
+    twin = copy.deepcopy(model)
+    if attached:
+        fw.attach_main_grads(model.parameters())
+    optimizer, plain = build(model.parameters()), build(twin.parameters())
+    (loss_of(model, inputs[0]) * math.nan).backward()  # a batch that is thrown away
+    (model if how == "model" else optimizer).zero_grad(set_to_none=how != "in place")
+    train(model, optimizer, inputs)
+    train(twin, plain, inputs)
+    torch.testing.assert_close(masters(model, optimizer), masters(twin, plain))
+
+
+@both
+def test_a_parameter_with_no_gradient_is_not_stepped(device, build):
+    used, idle = full(1.0, device), full(1.0, device)
+    optimizer = build([used, idle], lr=0.1)
+    (used + idle).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    before = idle.clone()
+    (used * 0).sum().backward()  # a gradient of zero is still a gradient
+    optimizer.step()
+    assert torch.equal(idle, before) and (used < before).all()
+
+
+@both
+def test_a_copy_keeps_a_parameter_that_has_only_a_master(build):
+    model = nn.ParameterList([full(1.0), full(1.0)])
+    optimizer = build(model.parameters())
+    optimizer.load_master_state_dict(model, dict.fromkeys("01", torch.full((4,), 1 + 2**-12)))
+    model[0].sum().backward()
+    optimizer.step()
+    copies = copy.deepcopy((model, optimizer))
+    assert_same(masters(*copies), masters(model, optimizer))
+
+
+@both
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_training_goes_on_after_an_interrupt_at_any_line(build, steps_before):
+    for line in range(1, 10_000):
+        weights, calls = [full(1.0), full(1.0, dtype=FP32)], []
+        optimizer = build(weights, **MEMORYLESS)
+        optimizer.register_step_post_hook(lambda *_, calls=calls: calls.append(1))
+        sum(weights).sum().backward()
+        for _ in range(steps_before):
+            optimizer.step()
+        if not interrupt(optimizer.step, line):
+            break
+        assert list(map(id, in_groups(optimizer))) == list(map(id, weights))
+        before = [weight.detach().clone() for weight in weights]
+        calls.clear()
         optimizer.step()
+        assert_same([weight.detach() + 0.5 for weight in weights], before)
+        assert calls == [1]
+    assert 50 < line < 9_999
+
+
+@both
+def test_state_that_was_offloaded_and_brought_back_is_followed(device, build):
+    weight = full(1.0, device)
+    optimizer = build([weight], **MEMORYLESS | {"lr": 2**-12})
+    weight.sum().backward()
+    for through_data in (True, False, True):
         optimizer.step()
-    assert sum("MasterWeights" in str(warning.message) for warning in caught) == count
+        for name, value in (state := optimizer.state[weight]).items():
+            if through_data:
+                value.data = value.data.clone()
+            else:
+                state[name] = value.clone()
+    assert (optimizer.master(weight) == 1 - 3 * 2**-13).all()

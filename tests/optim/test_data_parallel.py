@@ -1,8 +1,7 @@
-"""DDP, FSDP2 and data_parallel_group on two ranks, against a stock model that sees all data."""
+"""DDP, FSDP2 and ZeRO on two ranks, against a stock model that sees all data."""
 
 import contextlib
 import copy
-import math
 
 import pytest
 import torch
@@ -12,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fused_wgrad as fw
 
-from helpers import BF16, FP16, assert_matches, assert_norm, exact_norm, product, randn
+from helpers import BF16, assert_matches, assert_norm, exact_norm, product, randn
+from optimizers import BUILDERS, assert_same, network, step_on, through_a_file
 from ranks import run_on_ranks
 
 
@@ -62,44 +62,37 @@ def ddp(rank, device):
             model.zero_grad(set_to_none=step == 0)
 
 
-def averaged_main_grads(rank, device):
-    stock = Model().to(device)
-    model = fw.convert(copy.deepcopy(stock))
-    plain = torch.optim.SGD(stock.parameters(), 0.1, momentum=0.9)
-    optimizer = fw.MixedPrecisionOptimizer(
-        torch.optim.SGD(model.parameters(), 0.1, momentum=0.9),
-        max_norm=0.1,
-        data_parallel_group=dist.group.WORLD,
-    )
-    for step, whole in enumerate([(True, True), (False, True), (False, False), (True, False)]):
-        inputs = randn(2, 2, 5, 8, device=device)
-        found = [g for g in expected_gradients(stock, inputs, whole) if g is not None]
-        model(inputs[rank, 0], whole[rank]).backward()
-        with fw.track_norm(model.parameters() if step % 2 else []) as norm:
-            model(inputs[rank, 1], whole[rank]).backward()
-        optimizer.step()
-        optimizer.zero_grad(lazy=step > 0)
-        assert_norm(norm.total, exact_norm(found) if step % 2 else 0, rtol=1e-5)
-        assert_norm(optimizer.grad_norm, exact_norm(found), rtol=1e-5)
-        nn.utils.clip_grad_norm_(stock.parameters(), 0.1)
-        plain.step()
-        torch.testing.assert_close(model.state_dict(), stock.state_dict())
+def zero_redundancy(rank, device):
+    from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
 
+    model = network(device)
+    twin = copy.deepcopy(model)
+    for options in ({"max_norm": 1.0}, {"loss_scale": 8.0}):
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+            Zero(model.parameters(), fw.AdamW, **options)
+    with pytest.raises(TypeError, match="MasterWeights cannot wrap"):
+        fw.MasterWeights(Zero(model.parameters(), torch.optim.SGD))
 
-def ranks_agree_on_what_to_step(rank, device):
-    weight = nn.Parameter(torch.ones(4, dtype=FP16, device=device))
-    optimizer = fw.MixedPrecisionOptimizer(
-        torch.optim.SGD([weight], 1, weight_decay=0.5),
-        loss_scale="dynamic",
-        data_parallel_group=dist.group.WORLD,
-    )
-    for factor, expected in ((math.inf, 1), (0, 0.5)):
-        if rank == 0:
-            optimizer.scale(weight.float().sum() * factor).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        assert (weight == expected).all()
-        assert optimizer.loss_scale == 2**15
+    for build in (BUILDERS["AdamW"], BUILDERS["MasterWeights"]):
+        for layers in (model, twin):
+            fw.convert(layers, grad_dtype=torch.float32)
+        zero, whole = Zero(model.parameters(), build, lr=0.01), build(twin.parameters(), lr=0.01)
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+            zero.optim.max_norm = 1.0
+        for seed in range(3):
+            step_on(model, zero, [seed])
+            step_on(twin, whole, [seed])
+            for receiver in range(2):
+                zero.consolidate_state_dict(receiver)
+                if receiver == rank:
+                    saved = zero.state_dict()
+            zero.load_state_dict(through_a_file(saved))
+        step_on(model, zero, [3])
+        step_on(twin, whole, [3])
+        assert_same(model.state_dict(), twin.state_dict())
+        for parameter, original in zip(model.parameters(), twin.parameters(), strict=True):
+            if parameter in zero.optim.state:
+                assert_same(zero.optim.state[parameter], whole.state[original])
 
 
 def fsdp2(rank, device):
@@ -123,17 +116,6 @@ def fsdp2(rank, device):
         torch.testing.assert_close([p.grad.full_tensor() for p in model.parameters()], expected)
         assert_norm(norm.total, exact_norm(expected), rtol=1e-5)
 
-    # The gathered weights' memory is freed and filled again behind the kept casts.
-    layer, input = fw.convert(nn.Linear(8, 8, device=device), reuse_casts=True), inputs[0, 0]
-    fully_shard(layer, mesh=mesh)
-    for value in (1, 2):
-        nn.init.constant_(layer.weight, value)
-        nn.init.zeros_(layer.bias)
-        with torch.autocast(device, BF16):
-            output = layer(torch.ones_like(input))
-        output.sum().backward()
-        assert (output == 8 * value).all()
-
     def keep_fp32_gradients(module, _):
         for parameter in module.parameters():
             parameter.grad_dtype = torch.float32
@@ -148,32 +130,26 @@ def fsdp2(rank, device):
         model.set_requires_gradient_sync(index == 2)
         model(inputs[rank, index]).backward(grad_outputs[rank, index])
     assert_matches(layer.weight.grad.full_tensor(), product(inputs, grad_outputs) / 2)
-    with pytest.raises(TypeError, match="is a DTensor"):
-        fw.MixedPrecisionOptimizer(torch.optim.SGD(model.parameters()))
 
 
 def tensor_parallel_weights_are_measured_whole(rank, device):
     layer = fw.tensor_parallel.ColumnParallelLinear(4, 8, bias=False, group=dist.group.WORLD)
-    optimizer = fw.MixedPrecisionOptimizer(
-        torch.optim.SGD(layer.to(device, BF16).parameters()), max_norm=1
-    )
+    optimizer = fw.MasterWeights(torch.optim.SGD(layer.to(device, BF16).parameters()), max_norm=1)
     (layer.weight.sum() * (3 + rank)).backward()
     optimizer.step()
     assert_norm(optimizer.grad_norm, 4 * 5)
-
-
-def data_parallel_group(rank, device):
-    averaged_main_grads(rank, device)
-    ranks_agree_on_what_to_step(rank, device)
-    tensor_parallel_weights_are_measured_whole(rank, device)
 
 
 def test_ddp(device):
     run_on_ranks(2, ddp, device)
 
 
-def test_data_parallel_group(device):
-    run_on_ranks(2, data_parallel_group, device)
+def test_tensor_parallel_weights_are_measured_whole(device):
+    run_on_ranks(2, tensor_parallel_weights_are_measured_whole, device)
+
+
+def test_zero_redundancy(device):
+    run_on_ranks(2, zero_redundancy, device)
 
 
 def test_fsdp2(device):

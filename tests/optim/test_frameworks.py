@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 import fused_wgrad as fw
 
 from helpers import exact_norm, randn
-from optimizers import assert_same, both_new, loss_of, masters, network
+from optimizers import assert_same, both, loss_of, masters, network
 
 
 def record_norms(optimizer, model):
@@ -34,7 +34,7 @@ def llama(transformers):
     return fw.convert(transformers.LlamaForCausalLM(config).bfloat16())
 
 
-@both_new
+@both
 def test_the_trainer_clips_logs_and_resumes(device, build, tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
@@ -68,7 +68,7 @@ def test_the_trainer_clips_logs_and_resumes(device, build, tmp_path):
     assert_same(resumed, weights)
 
 
-@both_new
+@both
 def test_accelerate_accumulates_clips_and_resumes(device, build, tmp_path):
     accelerate = pytest.importorskip("accelerate")
     start, inputs = network(), randn(8, 6, 8, device=device)
@@ -106,7 +106,7 @@ def accelerate_forgets_its_device():
     state.GradientState._reset_state()
 
 
-@both_new
+@both
 @pytest.mark.filterwarnings("ignore:.*(num_workers|GPU available|LeafSpec|tensorboardX|dirpath)")
 def test_lightning_clips_and_resumes(device, build, tmp_path):
     lightning = pytest.importorskip("lightning")

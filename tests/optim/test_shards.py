@@ -1,5 +1,6 @@
 """Pipeline stages and DTensor shards on two ranks, against one process that has everything."""
 
+import contextlib
 import math
 
 import pytest
@@ -37,6 +38,16 @@ def stages_clip_and_skip_together(rank, device, build):
     weight.grad = weight.grad.fill_(4 * 2**15) if rank else None
     optimizer.step()
     assert optimizer.grad_norm == 8
+
+    # The last stage notices a later loss that was not scaled, and the others skip that step.
+    weight.grad = torch.full_like(weight, 2**15, dtype=FP32)
+    if rank == 1:
+        optimizer.scale(torch.ones((), device=device))
+    optimizer.step()
+    before = optimizer.master(weight)
+    with pytest.raises(RuntimeError, match="no loss was") if rank else contextlib.nullcontext():
+        optimizer.step()
+    assert_same(optimizer.master(weight), before)
 
 
 def shards_follow_the_whole(rank, device, build):
@@ -101,6 +112,18 @@ def tensor_parallel_state_is_saved_whole(rank, device, build, folder):
     assert state["state"]["weight"]["exp_avg"].shape == (8, 4)
     set_optimizer_state_dict(layer, fresh, state)
     assert_same(fresh.state[layer.weight], saved.state[layer.weight])
+
+    for other in NEW[:2]:  # in place, and into either kind
+        fresh = other(layer.parameters())
+        dcp.load(get_optimizer_state_dict(layer, fresh), checkpoint_id=folder)
+        assert_same(fresh.master(layer.weight), saved.master(layer.weight))
+
+    whole = randn(8, 4, device=device)
+    fresh.load_master_state_dict(layer, {"weight": whole})
+    assert_same(fresh.master(layer.weight), whole.chunk(2)[rank])
+    dcp.save(fresh.master_state_dict(layer), checkpoint_id=folder / "masters")
+    dcp.load(loaded := {"weight": torch.empty_like(whole)}, checkpoint_id=folder / "masters")
+    assert_same(loaded["weight"], whole)
 
 
 def every_case(rank, device, folder):

@@ -5,15 +5,17 @@ The gradients are sums of small integers and do not depend on the weights, so th
 
 import io
 import math
+import tempfile
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import fused_wgrad as fw
 
 from helpers import BF16, FP16, FP32, exact_norm
-from optimizers import all_three, assert_same
+from optimizers import assert_same, both, in_groups, interrupt
 
 pytest.importorskip("hypothesis")
 from hypothesis import settings, stateful
@@ -30,6 +32,7 @@ class Training(stateful.RuleBasedStateMachine):
     def __init__(self, device, build):
         super().__init__()
         self.device, self.build, self.count = device, build, len(DTYPES) - 1
+        self.dtypes = list(DTYPES)
         torch.manual_seed(0)
         self.random = torch.Generator().manual_seed(0)
         self.ours = self.new_model()
@@ -39,7 +42,7 @@ class Training(stateful.RuleBasedStateMachine):
         self.reference = torch.optim.AdamW(self.stock[: self.count], lr=0.01)
 
     def new_model(self):
-        layers = (fw.Linear(WIDTH, WIDTH, False, self.device, dtype) for dtype in DTYPES)
+        layers = (fw.Linear(WIDTH, WIDTH, False, self.device, dtype) for dtype in self.dtypes)
         return nn.ModuleList(layers)
 
     def new_optimizer(self):
@@ -56,7 +59,9 @@ class Training(stateful.RuleBasedStateMachine):
             layer, twin = self.ours[index], self.stock[index]
             if index < self.count and layer.weight.requires_grad:
                 input, slopes = self.integers(), self.integers() * factor
-                self.optimizer.scale((layer(input.to(DTYPES[index])) * slopes).sum()).backward()
+                self.optimizer.scale(
+                    (layer(input.to(layer.weight.dtype)) * slopes).sum()
+                ).backward()
                 ((input.double() @ twin.T) * slopes).sum().backward()
 
     @stateful.rule(
@@ -98,7 +103,7 @@ class Training(stateful.RuleBasedStateMachine):
         weight.data[row] = value
         # Bits below the weight's last may be left over from the old value.
         known = self.optimizer.master(weight) if index < self.count else weight.detach()
-        assert (known[row].to(weight.dtype) == value).all()
+        assert (known[row].to(DTYPES[index]) == value).all()
         self.stock[index].data[row] = known[row]
 
     @stateful.rule(index=LAYERS)
@@ -118,16 +123,50 @@ class Training(stateful.RuleBasedStateMachine):
         for target, state in pairs if model_first else reversed(pairs):
             target.load_state_dict(state)
 
+    @stateful.rule(index=LAYERS)
+    def cast(self, index):
+        """To fp32, which keeps the master, or back, where the masters carry the bits."""
+        self.zero(True, False)
+        layer, whole = self.ours[index], self.optimizer.master_state_dict(self.ours)
+        if layer.weight.dtype is not FP32:
+            self.dtypes[index] = layer.float().weight.dtype
+        elif index < self.count:
+            self.dtypes[index] = layer.to(DTYPES[index]).weight.dtype
+            self.optimizer.load_master_state_dict(self.ours, whole)
+        if index < self.count:  # as the next step would
+            layer.weight.grad_dtype = FP32
+
+    @stateful.rule()
+    def load_in_place(self):
+        """Into tensors that have all been spoilt since."""
+        with tempfile.TemporaryDirectory() as folder:
+            state = {"model": self.ours.state_dict(), "state": self.optimizer.state_dict()["state"]}
+            dcp.save(state, checkpoint_id=folder)
+            for entry in (state["model"], *state["state"].values()):
+                for tensor in entry.values():
+                    tensor.fill_(1)
+            dcp.load(state, checkpoint_id=folder)
+
+    @stateful.rule(line=st.integers(1, 400))
+    def interrupt_a_step(self, line):
+        """With no gradients, it must leave everything as it was, wherever it stops."""
+        self.zero(True, False)
+        interrupt(self.optimizer.step, line)
+        assert list(map(id, in_groups(self.optimizer))) == [
+            id(layer.weight) for layer in self.ours[: self.count]
+        ]
+
     @stateful.invariant()
     def masters_are_stocks_weights(self):
         for layer, twin in zip(self.ours[: self.count], self.stock, strict=False):
             master = self.optimizer.master(layer.weight)
             torch.testing.assert_close(master.double(), twin.detach(), rtol=1e-6, atol=1e-6)
-            assert_same(master.to(layer.weight.dtype), layer.weight.detach())
+            if layer.weight.dtype is not FP32:  # one that was cast takes its bits at its next step
+                assert_same(master.to(layer.weight.dtype), layer.weight.detach())
 
 
-@all_three
-@pytest.mark.filterwarnings("ignore:MixedPrecisionOptimizer keeps")
+@both
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_any_sequence_leaves_stocks_weights(device, build):
     count = 15 if device == "cpu" else 5  # each check waits for a GPU
     seeded = settings(

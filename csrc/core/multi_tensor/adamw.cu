@@ -1,6 +1,6 @@
 // AdamW in two launches. The first counts the step for each parameter. In the second, a block takes
 // one chunk: it unscales and clips the gradient as it reads it, and writes the moments, the weight
-// and the rest of its master. After an overflow both return at once.
+// and the rest of its master. If the norm is not finite, both return at once.
 #include <cmath>
 
 #include "../multi_tensor.h"
@@ -28,13 +28,12 @@ struct Decay {
 };
 
 __device__ bool is_skipped(const GradientScaling& scaling) {
-  return scaling.inv_scale != nullptr && !isfinite(*scaling.norm);
+  return scaling.norm != nullptr && !isfinite(*scaling.norm);
 }
 
 __device__ float gradient_factor(const GradientScaling& scaling) {
   const float unscale = scaling.inv_scale ? *scaling.inv_scale : 1.0f;
   if (isinf(scaling.max_norm)) return unscale;
-  // A NaN norm fails this test and spreads to the weights, as in torch.
   const float clip = scaling.max_norm / (*scaling.norm + 1e-6f);
   return clip >= 1.0f ? unscale : clip * unscale;
 }
