@@ -93,7 +93,7 @@ class _Template(dict[str, Any]):
 def _match_options(group: dict[str, Any], has: Has) -> None:
     for name in _checkpoint.TORCHS_OPTIONS:
         if has(name):
-            group.setdefault(name, None)
+            group.setdefault(name, name == "decoupled_weight_decay")  # until it is loaded
         else:
             group.pop(name, None)
     if not has(f"{_checkpoint.LOSS_SCALE}.scale"):

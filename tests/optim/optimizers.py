@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import fused_wgrad as fw
 
@@ -73,6 +74,10 @@ def assert_same(first, second):
 def through_a_file(value):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+
+
+def checkpoint_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
 def in_groups(optimizer):

@@ -25,6 +25,7 @@ from optimizers import (
     BUILDERS,
     assert_same,
     both,
+    checkpoint_of,
     full,
     loss_of,
     masters,
@@ -112,7 +113,7 @@ def _two_ones():
 
 
 def _assert_resumes_from_one_step(model, optimizer):
-    """Releases wrote these files after one step of AdamW from ones, which took 2**-14 off each."""
+    """A release wrote each file after an overflow and one step, which took 2**-14 off ones."""
     optimizer.scale(sum(model).sum()).backward()
     optimizer.step()
     assert all((master == 1 - 2**-13).all() for master in masters(model, optimizer))
@@ -169,11 +170,13 @@ def test_either_optimizers_distributed_checkpoint_loads(build, source, dtype, in
     model, resumed = network(), network(dtype=dtype)
     first, second = BUILDERS[source](model.parameters()), build(resumed.parameters())
     step_on(model, first, range(3))
-    dcp.save(dict(enumerate(get_state_dict(model, first))), checkpoint_id=tmp_path)
-    dcp.load(state := dict(enumerate(get_state_dict(resumed, second))), checkpoint_id=tmp_path)
+    dcp.save(checkpoint_of(model, first), checkpoint_id=tmp_path)
+    dcp.load(state := checkpoint_of(resumed, second), checkpoint_id=tmp_path)
     if not in_place:
         state = through_a_file(state)
-        set_state_dict(resumed, second, model_state_dict=state[0], optim_state_dict=state[1])
+        set_state_dict(
+            resumed, second, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
     assert_same(masters(resumed, second), masters(model, first))
     step_on(model, first, [3])
     step_on(resumed, second, [3])

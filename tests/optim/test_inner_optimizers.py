@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import set_state_dict
 from torch.optim import SGD, Optimizer
 
 import fused_wgrad as fw
@@ -14,6 +14,7 @@ import fused_wgrad as fw
 from helpers import BF16, FP32
 from optimizers import (
     assert_same,
+    checkpoint_of,
     full,
     give_gradients,
     in_groups,
@@ -170,9 +171,11 @@ def test_a_distributed_checkpoint_keeps_the_masters(inner, tmp_path):
     first, second = (fw.MasterWeights(inner(m.parameters())) for m in (model, resumed))
     step_on(model, first, range(3))
     expected = masters(model, first)
-    dcp.save(dict(enumerate(get_state_dict(model, first))), checkpoint_id=tmp_path)
-    dcp.load(state := dict(enumerate(get_state_dict(resumed, second))), checkpoint_id=tmp_path)
-    set_state_dict(resumed, second, model_state_dict=state[0], optim_state_dict=state[1])
+    dcp.save(checkpoint_of(model, first), checkpoint_id=tmp_path)
+    dcp.load(state := checkpoint_of(resumed, second), checkpoint_id=tmp_path)
+    set_state_dict(
+        resumed, second, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
     assert_same(masters(resumed, second), expected)
     assert_same(masters(model, first), expected)
 
