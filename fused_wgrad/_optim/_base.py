@@ -20,11 +20,14 @@ from ._tensors import local
 
 Closure = Callable[[], Any]
 
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+
 # Each is shown an optimizer whenever its groups change, for what must not wait for a first step.
 observers: list[Callable[[Optimizer], None]] = []
 
 
 class Base(Optimizer):
+    reads_main_grad = True
     grad_norm: Tensor | None = None
     _is_zero_shard = False
 
@@ -36,8 +39,7 @@ class Base(Optimizer):
     ) -> None:
         if shard_group is not None and not isinstance(shard_group, dist.ProcessGroup):
             raise TypeError(f"shard_group is {shard_group!r}: expected a process group")
-        in_zero = _torch_internals.is_called_from("torch.distributed.optim.zero_redundancy")
-        self._is_zero_shard = in_zero and dist.get_world_size() > 1
+        self._is_zero_shard = _torch_internals.is_called_from(_ZERO) and dist.get_world_size() > 1
         self._scale = None if loss_scale is None else LossScale(loss_scale)
         self._shard_group = shard_group
         self.max_norm = max_norm
