@@ -250,9 +250,9 @@ def _fit(state: dict[str, Any], parameter: Tensor) -> None:
         _tensors.merge_master(parameter, state)
         return
     name, dtype = _MASTERS[parameter.dtype]
-    if (master := _tensors.stored_master(state)) is None or master is not state.get(name):
+    if (master := state.get(name)) is None or master is not _tensors.stored_master(state):
         _tensors.refuse_capture(parameter)
-        if master is None and name == REMAINDER:
+        if name == REMAINDER and MASTER not in state:
             master = torch.zeros_like(parameter, dtype=dtype)
         else:
             master = _tensors.converted_master(parameter, state, name)
