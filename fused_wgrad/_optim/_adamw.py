@@ -250,7 +250,9 @@ def _fit(state: dict[str, Any], parameter: Tensor) -> None:
         _tensors.merge_master(parameter, state)
         return
     name, dtype = _MASTERS[parameter.dtype]
-    if (master := state.get(name)) is None or master is not _tensors.stored_master(state):
+    if [stored for stored in MASTER_NAMES if stored in state] == [name]:
+        master = state[name]
+    else:
         _tensors.refuse_capture(parameter)
         if name == REMAINDER and MASTER not in state:
             master = torch.zeros_like(parameter, dtype=dtype)
