@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._build import _autograd, _extension
-from .._norms._sharding import is_dtensor, local
+from .._norms._sharding import is_dtensor
 
 Gradients = tuple[Tensor | None, Tensor | None]  # for a weight and a bias
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
@@ -78,7 +78,7 @@ def backward_operator(name: str, *, in_cpp: bool = False) -> Callable[[Backward]
         @functools.wraps(body)
         def call(weight: Tensor | None, bias: Tensor | None, *operands: Any) -> Gradients:
             is_real = type(bias if weight is None else weight) in _extension.PLAIN_TYPES
-            if is_real or not _record(operator, *map(local, (weight, bias)), *operands):
+            if is_real or not _record(operator, *internals.local_shards([weight, bias]), *operands):
                 return body(weight, bias, *operands)
             return None, None
 
@@ -92,7 +92,7 @@ def _leaf_of(saved: Tensor | None) -> Tensor | None:
     if saved is not None and (node := internals.running_node()):
         for edge, _ in node.next_functions:
             leaf = getattr(edge, "variable", saved)
-            if is_dtensor(leaf) and local(leaf).is_set_to(saved):
+            if is_dtensor(leaf) and internals.local_shard(leaf).is_set_to(saved):
                 return leaf
     return saved
 

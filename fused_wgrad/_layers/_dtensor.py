@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._build._extension import PLAIN_TYPES
-from .._norms._sharding import local
+from .._torch_internals import local_shard
 from . import _compiled, _destination
 from ._calls import is_plain
 from ._destination import Destination
@@ -24,7 +24,7 @@ def is_fusable(input: Any, weight: Any, bias: Any) -> bool:
     """Whether all are DTensors of plain shards, on one mesh."""
     tensors = [tensor for tensor in (weight, input, bias) if tensor is not None]
     on_mesh = all(type(t) is DTensor and t.device_mesh == weight.device_mesh for t in tensors)
-    return on_mesh and type(local(weight)) in PLAIN_TYPES
+    return on_mesh and type(local_shard(weight)) in PLAIN_TYPES
 
 
 def linear_gradients(

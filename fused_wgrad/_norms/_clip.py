@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._grads import _epilogue_sums, _gradients
 from .._kernels import _checks, _norm
+from .._torch_internals import local_shards
 from . import _sharding
 
 
@@ -48,7 +49,7 @@ def clip_grad_norm_(
         owners = [p for p, gradient in zip(given, found, strict=True) if gradient is not None]
         each = _sharding.whole_norms(owners, gradients, order, inv_scale)
         total = _sharding.norm_of_first_copies(owners, each, order, shard_group)
-        gradients = [_sharding.local(gradient) for gradient in gradients]
+        gradients = local_shards(gradients)
     else:
         total = _norm.list_norms(gradients, order, inv_scale=inv_scale).total
     if shard_group is not None:

@@ -16,6 +16,7 @@ from .._engines import _ddp
 from .._engines._internals import is_of_fsdp1
 from .._kernels import _norm, _reference
 from .._kernels._reference import InvScale
+from .._torch_internals import local_shard
 
 Groups = tuple["dist.ProcessGroup", ...]
 
@@ -80,40 +81,29 @@ def any_sharded(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> bo
     return any(map(is_dtensor, gradients)) or any(id(p) in split for p in parameters)
 
 
-def local(gradient: Any) -> Tensor:
-    """This rank's part, to be scaled in place."""
-    return gradient._local_tensor if is_dtensor(gradient) else gradient
+def _layout(mesh: Any, placements: Any) -> tuple[Any, Groups]:
+    """A DTensor's placements once its pending sums are done, and the groups that then split it."""
+    from torch.distributed.tensor import Replicate
 
-
-def _shard_and_groups(
-    parameter: Tensor, gradient: Tensor, split: dict[int, "dist.ProcessGroup"]
-) -> tuple[Tensor, Groups]:
-    """This rank's part of a gradient, and the groups over which the other parts lie."""
-    own = (split[id(parameter)],) if id(parameter) in split else ()
-    if not is_dtensor(gradient):
-        return gradient, own
-    from torch.distributed.tensor import DTensor, Replicate
-
-    assert isinstance(gradient, DTensor)
-    mesh = gradient.device_mesh
-    placements = [Replicate() if place.is_partial() else place for place in gradient.placements]
-    groups = (
-        mesh.get_group(dim) for dim, place in enumerate(placements) if not place.is_replicate()
-    )
-    if tuple(placements) != gradient.placements:  # even an idle redistribute is slow on the host
-        gradient = gradient.redistribute(mesh, placements)
-    return local(gradient).detach(), (*groups, *own)
+    summed = tuple(Replicate() if place.is_partial() else place for place in placements)
+    return summed, tuple(mesh.get_group(d) for d, p in enumerate(summed) if not p.is_replicate())
 
 
 def whole_norms(
-    parameters: Sequence[Tensor], gradients: Sequence[Tensor], order: float, inv_scale: InvScale
+    parameters: Sequence[Tensor], gradients: Sequence[Any], order: float, inv_scale: InvScale
 ) -> Tensor:
     """The norm of each gradient: its shards are summed, and its replicas count once."""
-    shards, split = [], tensor_parallel_groups()
+    shards, split, layout = [], tensor_parallel_groups(), functools.cache(_layout)
     indices_by_groups: dict[Groups, list[int]] = defaultdict(list)
-    for index, pair in enumerate(zip(parameters, gradients, strict=True)):
-        shard, groups = _shard_and_groups(*pair, split)
-        shards.append(shard)
+    for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        groups: Groups = (split[id(parameter)],) if id(parameter) in split else ()
+        if is_dtensor(gradient):
+            mesh, placements = gradient.device_mesh, gradient.placements
+            summed, of_mesh = layout(mesh, placements)
+            if summed != placements:  # even an idle redistribute is slow on the host
+                gradient = gradient.redistribute(mesh, summed)
+            gradient, groups = local_shard(gradient).detach(), of_mesh + groups
+        shards.append(gradient)
         indices_by_groups[groups].append(index)
     results = []
     for groups, indices in indices_by_groups.items():

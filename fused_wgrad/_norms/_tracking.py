@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engines import _ddp, _megatron
 from .._grads import _epilogue_sums, _gradients
 from .._kernels import _checks, _norm, _reference
+from .._torch_internals import local_shard
 from . import _sharding
 
 
@@ -45,7 +46,7 @@ class TrackedNorm:
         self._clipped = True
         found = map(_gradients.gradient_or_zeros, self._parameters)
         _epilogue_sums.forget_all()
-        _norm.clip_([_sharding.local(g) for g in found if g is not None], total, max_norm)
+        _norm.clip_([local_shard(g) for g in found if g is not None], total, max_norm)
         return total
 
 
