@@ -24,7 +24,7 @@ def _wgrad_accumulate(
     sm_margin: int,
 ) -> None:
     options: Any = {"overwrite": overwrite, "backend": backend, "sm_margin": sm_margin}
-    outputs = {"bias_grad": bias_grad, "sq_norm": sq_norm}
+    outputs: Any = {"bias_grad": bias_grad, "sq_norm": sq_norm}
     _wgrad.wgrad_accumulate(input, grad_output, main_grad, **outputs, **options)
 
 
