@@ -298,6 +298,12 @@ def joint_graph() -> tuple[Any, list[Any]]:
     return mode.tracer.graph, [n for n in tangents if isinstance(n.meta.get("val"), Tensor)]
 
 
+def wrap_call(overload: Any, wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function through which Python calls an operator of ours that has a side effect."""
+    overload._op = wrap(overload._op)
+    torch.fx.node.has_side_effect(overload)  # again, since its hash is that function's
+
+
 def asked_once_by_dynamo(question: Question) -> Question:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     vars(question)["_dynamo_marked_constant"] = True

@@ -7,10 +7,13 @@
 namespace fused_wgrad {
 
 // Modes, transforms, tracers and inference mode each change the thread's dispatch keys.
+inline bool has_no_modes() {
+  return c10::impl::tls_local_dispatch_key_set().included_ == c10::default_included_set &&
+         !at::impl::torch_function_mode_enabled();
+}
+
 inline bool is_eager_pass() {
-  return at::GradMode::is_enabled() &&
-         c10::impl::tls_local_dispatch_key_set().included_ == c10::default_included_set &&
-         !at::impl::torch_function_mode_enabled() &&
+  return at::GradMode::is_enabled() && has_no_modes() &&
          !torch::autograd::ForwardADLevel::try_get_by_idx(0);
 }
 

@@ -12,6 +12,8 @@ enum class Launched { kNothing, kProduct, kProductAndBias };
 
 // Each writes nothing unless it can take the tensors as they lie.
 struct Kernels {
+  // False if FUSED_WGRAD_BACKEND asks for anything but the default.
+  bool (*are_enabled)();
   // gradient (+)= grad_output^T @ input, and grad_output's column sums into `bias_grad`.
   Launched (*wgrad)(const at::Tensor& input, const at::Tensor& grad_output,
                     const at::Tensor& gradient, const std::optional<at::Tensor>& bias_grad,
@@ -19,6 +21,11 @@ struct Kernels {
   // table[ids[i]] += rows[i].
   bool (*add_rows)(const at::Tensor& rows, const at::Tensor& ids, const at::Tensor& table,
                    bool overwrite, int64_t skipped_id);
+  // `wgrad` for each group of rows, which end at `ends`. The operands are contiguous.
+  bool (*grouped_wgrad)(const at::Tensor& input, const at::Tensor& grad_output,
+                        const at::Tensor& gradients, const at::Tensor& ends, bool overwrite);
+  // matrix[ends[-1]:] = 0, for a contiguous matrix and int32 `ends`.
+  void (*zero_rows_past)(const at::Tensor& matrix, const at::Tensor& ends);
 };
 
 }  // namespace fused_wgrad

@@ -127,17 +127,18 @@ inline MaybeTensor try_linear(py::handle given_input, py::handle given_weight,
   }
   const py::gil_scoped_release unlocked;
   const c10::DeviceType device = weight->device().type();
-  const auto cast = [&](const Tensor& tensor) {
-    if (!at::autocast::is_autocast_enabled(device)) return tensor;
-    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
-  };
-  const Tensor rows = cast(*input), matrix = cast(*weight).detach();
+  Tensor rows = *input, matrix = *weight;
+  if (at::autocast::is_autocast_enabled(device)) {
+    const at::ScalarType dtype = at::autocast::get_autocast_dtype(device);
+    rows = at::autocast::cached_cast(dtype, rows, device);
+    matrix = at::autocast::cached_cast(dtype, matrix, device).detach();
+  }
   const MaybeTensor bias = offset ? MaybeTensor(*offset) : std::nullopt;
   // A Function's tensors are saved after its forward. Checkpointing stops recomputing at the last
   // tensor saved, so multiplying after that spares a block's last GEMM, as in stock.
   const bool recomputes = torch::autograd::get_current_graph_task_id() != -1 &&
                           at::SavedTensorDefaultHooks::get_hooks().has_value();
-  const Operand operand{transposed ? matrix.t() : matrix, transposed, recomputes};
+  const Operand operand{transposed ? matrix.detach().t() : matrix, transposed, recomputes};
   const Tensor output = FusedLinear::apply(rows, *weight, bias, operand);
   if (recomputes) output.set_data(operand.multiply(rows, bias));
   return output;

@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "embedding.h"
+#include "experts.h"
 #include "linear.h"
 
 namespace fused_wgrad {
@@ -12,12 +13,35 @@ TORCH_LIBRARY_IMPL(fused_wgrad, CompositeExplicitAutograd, library) {
   library.impl("linear_backward", TORCH_FN(linear_backward));
 }
 
+// Wraps the function through which Python calls that operator, and gives plain tensors to the
+// kernel directly. The dispatcher's parsing takes the host half as long as the launch does.
+static py::cpp_function with_shortcut(py::object through_dispatcher) {
+  return [through_dispatcher](const py::args& given, const py::kwargs& keywords) -> py::object {
+    HANDLE_TH_ERRORS
+    if (given.size() != 7 || !keywords.empty() || !has_no_modes()) {
+      return through_dispatcher(*given, **keywords);
+    }
+    const Tensor *weight = plain_tensor(given[0]), *bias = plain_tensor(given[1]),
+                 *input = plain_tensor(given[2]), *grad_output = plain_tensor(given[3]);
+    if (!weight || !(bias || given[1].is_none()) || !input || !grad_output) {
+      return through_dispatcher(*given);
+    }
+    RECORD_FUNCTION("fused_wgrad::linear_backward", c10::ArrayRef<const c10::IValue>());
+    linear_backward(*weight, bias ? MaybeTensor(*bias) : std::nullopt, *input, *grad_output,
+                    given[4].cast<bool>(), std::nullopt, 0);
+    return py::none();
+    END_HANDLE_TH_ERRORS_PYBIND
+  };
+}
+
 PYBIND11_MODULE(_autograd, module) {
   module.def("use_kernels", [](const py::capsule& kernels) {
     gpu_kernels = kernels.get_pointer<const Kernels>();
   });
   module.def("try_linear", torch::wrap_pybind_function(try_linear));
   module.def("try_embedding", torch::wrap_pybind_function(try_embedding));
+  module.def("try_grouped_linear", torch::wrap_pybind_function(try_grouped_linear));
+  module.def("with_shortcut", with_shortcut);
 
   py::class_<Slot>(module, "Slot", py::module_local())
       .def(py::init([](const MaybeTensor& parameter, const Tensor& operand) {

@@ -64,6 +64,10 @@ bool run_otherwise(WgradProblem problem, Backend backend, const Context& context
 Outcome dispatch(WgradProblem problem, [[maybe_unused]] const WgradExtras& extras, Backend backend,
                  const Context& context) {
 #ifdef FUSED_WGRAD_SM90
+  if (backend == Backend::kAuto && sm90::is_too_short(problem) &&
+      run_otherwise(problem, backend, context)) {
+    return Outcome::kProductOnly;
+  }
   if (fits_sm90(problem, backend, context)) {
     const auto rival = [&](const WgradProblem& it) {
       return run_otherwise(it, Backend::kAuto, context);

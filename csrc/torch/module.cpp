@@ -36,7 +36,8 @@ PYBIND11_MODULE(_C, module) {
   bind_vocabulary(module);
   bind_chunks(module);
 
-  static const Kernels kernels{wgrad_for_autograd, add_rows_for_autograd};
+  static const Kernels kernels{backend_is_default, wgrad_for_autograd, add_rows_for_autograd,
+                               grouped_wgrad_for_autograd, zero_rows_past};
   module.attr("kernels") = py::capsule(&kernels);
 
   // To look inside. None of these changes what any other call does.

@@ -80,13 +80,13 @@ void bound_add_rows(const Tensor& rows, const Tensor& table, const Tensor& place
   mark_written(table);
 }
 
-void bound_zero_rows_past(const Tensor& matrix, const Tensor& ends) {
+}  // namespace
+
+void zero_rows_past(const Tensor& matrix, const Tensor& ends) {
   const Call call(matrix.device());
   const int32_t* last = ends.const_data_ptr<int32_t>() + (ends.numel() - 1) * ends.stride(0);
   zero_rows_from(matrix_of(matrix), last, call.context);
 }
-
-}  // namespace
 
 bool add_rows_for_autograd(const Tensor& rows, const Tensor& ids, const Tensor& table,
                            bool overwrite, int64_t skipped_id) {
@@ -104,7 +104,7 @@ void bind_vocabulary(py::module_& module) {
   module.def("mean_loss", torch::wrap_pybind_function(bound_mean_loss));
   module.def("cross_entropy_backward", torch::wrap_pybind_function(bound_cross_entropy_backward));
   module.def("add_rows", torch::wrap_pybind_function(bound_add_rows));
-  module.def("zero_rows_past", torch::wrap_pybind_function(bound_zero_rows_past));
+  module.def("zero_rows_past", torch::wrap_pybind_function(zero_rows_past));
 }
 
 }  // namespace fused_wgrad

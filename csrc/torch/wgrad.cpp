@@ -142,6 +142,13 @@ Launched wgrad_for_autograd(const Tensor& input, const Tensor& grad_output, cons
   return outcome == Outcome::kWithExtras ? Launched::kProductAndBias : Launched::kProduct;
 }
 
+bool grouped_wgrad_for_autograd(const Tensor& input, const Tensor& grad_output,
+                                const Tensor& gradients, const Tensor& ends, bool overwrite) {
+  return backend_is_default() && is_dense_on_gpu(gradients) && gradients.is_contiguous() &&
+         ends.is_contiguous() &&
+         bound_grouped_wgrad(input, grad_output, {gradients}, ends, std::nullopt, overwrite, 0);
+}
+
 void bind_wgrad(py::module_& module) {
   module.def("wgrad", torch::wrap_pybind_function(bound_wgrad));
   module.def("try_wgrad", torch::wrap_pybind_function(bound_try_wgrad));

@@ -18,4 +18,9 @@ Launched wgrad_for_autograd(const Tensor& input, const Tensor& grad_output, cons
 bool add_rows_for_autograd(const Tensor& rows, const Tensor& ids, const Tensor& table,
                            bool overwrite, int64_t skipped_id);
 
+bool grouped_wgrad_for_autograd(const Tensor& input, const Tensor& grad_output,
+                                const Tensor& gradients, const Tensor& ends, bool overwrite);
+
+void zero_rows_past(const Tensor& matrix, const Tensor& ends);
+
 }  // namespace fused_wgrad

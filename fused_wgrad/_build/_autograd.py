@@ -4,7 +4,9 @@ import functools
 import warnings
 from types import ModuleType
 
-from .._torch_internals import allow_fusing, asked_once_by_dynamo
+import torch
+
+from .._torch_internals import allow_fusing, asked_once_by_dynamo, wrap_call
 from . import _compile, _extension
 from ._host import BuildError
 
@@ -25,6 +27,7 @@ def load() -> ModuleType | None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None
     _extension.when_loaded(lambda gpu: loaded.use_kernels(gpu.kernels))
+    wrap_call(torch.ops.fused_wgrad.linear_backward.default, loaded.with_shortcut)
     module = loaded
     return module
 

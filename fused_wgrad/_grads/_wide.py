@@ -12,8 +12,8 @@ from .. import _torch_internals as internals
 _HALF = (torch.bfloat16, torch.float16)
 _GRAD_DTYPES = dict.fromkeys((*_HALF, torch.float32), torch.float32)
 
-# A parameter whose `grad_dtype` we have set has this attribute: `_REQUESTED`, or after `release`
-# False. It is compared by identity, since a pickle keeps the attribute and loses `grad_dtype`.
+# A parameter whose `grad_dtype` we have set has this attribute. Its value is compared by identity,
+# since a pickle keeps the attribute and loses `grad_dtype`.
 _MARK = "_fused_wgrad_grad_dtype"
 _REQUESTED = ["float32"]
 
@@ -59,7 +59,8 @@ def widen_one(parameter: Tensor) -> bool:
         return False
     elif mark is None and dtype not in _HALF and parameter.grad_dtype is not dtype:
         return False  # the user's own choice
-    _set_grad_dtype(parameter, wanted, _REQUESTED)
+    _set_grad_dtype(parameter, wanted)
+    vars(parameter)[_MARK] = _REQUESTED
     internals.fake_without_grad(_is_requested)
     return True
 
@@ -72,9 +73,9 @@ def _is_requested(tensor: Tensor | None) -> bool:
     return getattr(tensor, _MARK, None) is _REQUESTED
 
 
-def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype, mark: object) -> None:
+def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
     grad, parameter.grad = parameter.grad, None
-    parameter.grad_dtype, vars(parameter)[_MARK] = dtype, mark
+    parameter.grad_dtype = dtype
     parameter.grad = None if grad is None else grad.to(dtype)
 
 
@@ -106,11 +107,11 @@ def release(root: nn.Module) -> None:
     Torch cannot unset a `grad_dtype`, so the overrides stay, to make it follow later casts.
     """
     for tracker in filter(None, map(track_one, root.modules())):
-        tracker.widens_all, tracker.requested = False, set()
+        tracker.widens_all, tracker.requested, tracker.released = False, set(), tracker.requested
         del vars(tracker.module())[_REGISTER_HOOK]
     for parameter in root.parameters():
-        if _is_requested(parameter) and not hasattr(parameter, "main_grad"):
-            _set_grad_dtype(parameter, parameter.dtype, False)
+        if not hasattr(parameter, "main_grad") and vars(parameter).pop(_MARK, None) is _REQUESTED:
+            _set_grad_dtype(parameter, parameter.dtype)
     _notify(on_change)
 
 
@@ -125,6 +126,7 @@ class ParameterTracker:
         self.module: Any = weakref.ref(module)  # a cycle would keep a deleted model's memory
         self._parameters, self.widens_all = parameters, widens_all
         self.requested: set[str] = set()  # names, since sharding leaves nothing of a parameter
+        self.released: set[str] = set()
         vars(module)[_REGISTER_HOOK] = self.register_load_state_dict_post_hook
         _trackers.add(self)
         self._refresh()
@@ -179,21 +181,21 @@ class ParameterTracker:
 
     def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
         """Every cast and move. Torch would round each gradient to its parameter's dtype."""
-        saved: dict[str, tuple[object, Tensor | None]] = {}
+        saved: dict[str, tuple[bool, Tensor | None]] = {}
 
         def change_without_grad(tensor: Tensor) -> Tensor:
             for name, parameter in self._parameters.items():
-                if parameter is tensor and hasattr(tensor, _MARK):
-                    saved[name], tensor.grad = (vars(tensor)[_MARK], tensor.grad), None
+                if parameter is tensor and (_is_requested(tensor) or name in self.released):
+                    saved[name], tensor.grad = (_is_requested(tensor), tensor.grad), None
             return change(tensor)
 
         try:
             return self._call_original(internals.MODULE_APPLY, change_without_grad, *args, **kwargs)
         finally:
-            for name, (mark, grad) in saved.items():
+            for name, (was_requested, grad) in saved.items():
                 parameter = self._parameters[name]
-                if mark is False:
-                    _set_grad_dtype(parameter, parameter.dtype, False)
+                if not was_requested:
+                    _set_grad_dtype(parameter, parameter.dtype)
                 if grad is not None and not grad.is_meta:
                     parameter.grad = grad.to(parameter.device, parameter.grad_dtype)
 

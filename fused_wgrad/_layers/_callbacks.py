@@ -8,6 +8,7 @@ from .._grads._streams import order_streams
 from .._kernels._wgrad import accumulate as wgrad
 from .._torch_internals import delayed_error
 from ._embedding import embedding_gradients
+from ._grouped_linear import grouped_backward
 from ._linear import linear_gradients
 from ._slot import commit_main_grad, open_main_grad
 

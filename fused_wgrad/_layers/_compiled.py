@@ -108,7 +108,8 @@ def _record(operator: Any, *arguments: Any) -> bool:
     # With a number of its own, the compiler cannot merge a call with an equal one.
     operator(*arguments, None, len(graph.nodes))
     node = next(node for node in reversed(graph.nodes) if node.target is operator)
-    if any(parameter and parameter.op != "placeholder" for parameter in node.args[:2]):
+    are_inputs = all(p is None or p.op == "placeholder" for p in node.args[:2])
+    if not (are_inputs and node.is_impure()):  # a pure call would be dropped, with the gradient
         graph.erase_node(node)
         return False
     # A call that depends on no tangent, as after `round()`, would be moved into forward.

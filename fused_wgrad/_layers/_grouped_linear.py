@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._build import _extension
+from .._build import _autograd, _extension
 from .._kernels import _checks, _grouped, _grouped_mm, _reference, _rows
 from .._torch_internals import for_split_backward
 from . import _compiled
@@ -137,10 +137,18 @@ def grouped_affine(
     if torch.compiler.is_dynamo_compiling():
         fuses = fuse_compiled and is_compiled_call(input, weight, bias)
         return _compiled_grouped_linear(input, weight, offs, bias, transposed, fuses)
-    if is_plain_call(input, weight, bias) or _extension.is_traced(input):
-        operands = autocast_operands(input, weight)
-        return for_split_backward(_apply_fused(*operands, weight, offs, bias, transposed, False))
-    return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
+    if is_plain_call(input, weight, bias):
+        module = (
+            _autograd.module if bias is None and compute_dtype(weight) is weight.dtype else None
+        )
+        if module and _grouped_mm.stays_on_device(input, weight, offs):
+            output = module.try_grouped_linear(input, weight, offs, transposed)
+            if output is not None:
+                return output
+    elif not _extension.is_traced(input):
+        return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
+    operands = autocast_operands(input, weight)
+    return for_split_backward(_apply_fused(*operands, weight, offs, bias, transposed, False))
 
 
 def _fused_in_graph(
@@ -181,26 +189,33 @@ class _FusedGroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
             return (None,) * 7
-        (input, operand, offs), (weight, bias, transposed, fuses) = ctx.saved_tensors, ctx.layer
-        grad_input, is_dense = None, is_plain(grad_output)
-        if is_dense:
-            grad_output = _reference.packed(grad_output)
-        if operand is not None:
-            multiply = _grouped_mm.multiply
-            if torch.is_grad_enabled() or not (is_dense or _extension.is_traced(grad_output)):
-                # Double backward must reach the weight.
-                multiply, operand = _grouped_mm.multiply_each, weight.to(operand.dtype)
-            grad_input = multiply(grad_output, operand.mT if transposed else operand, offs)
-        grad_weight = grad_bias = None
-        if input is not None or bias is not None:
-            add = _fused_gradients if fuses else _gradients
-            weight = None if input is None else weight
-            grad_weight, grad_bias = add(weight, bias, input, grad_output, offs, transposed)
+        grad_input, grad_weight, grad_bias = grouped_backward(
+            ctx.saved_tensors, ctx.layer, grad_output
+        )
         return grad_input, None, grad_weight, None, grad_bias, None, None
 
 
 # Function.apply first looks for torch.func's wrappers, which is_plain_call has ruled out.
 _apply_fused = super(torch.autograd.Function, _FusedGroupedLinear).apply  # type: ignore[misc]
+
+
+def grouped_backward(saved: Any, layer: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    (input, operand, offs), (weight, bias, transposed, fuses) = saved, layer
+    grad_input, is_dense = None, is_plain(grad_output)
+    if is_dense:
+        grad_output = _reference.packed(grad_output)
+    if operand is not None:
+        multiply = _grouped_mm.multiply
+        if torch.is_grad_enabled() or not (is_dense or _extension.is_traced(grad_output)):
+            # Double backward must reach the weight.
+            multiply, operand = _grouped_mm.multiply_each, weight.to(operand.dtype)
+        grad_input = multiply(grad_output, operand.mT if transposed else operand, offs)
+    grad_weight = grad_bias = None
+    if input is not None or bias is not None:
+        add = _fused_gradients if fuses else _gradients
+        weight = None if input is None else weight
+        grad_weight, grad_bias = add(weight, bias, input, grad_output, offs, transposed)
+    return grad_input, grad_weight, grad_bias
 
 
 def _gradients(

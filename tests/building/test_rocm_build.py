@@ -43,7 +43,9 @@ def test_every_source_but_hoppers_is_compiled_for_hip(root):
     *compiles, _ = steps(["gfx90a", "gfx942"])
     by_source = {Path(step[step.index("-c") + 1]): step for step in compiles}
     sources = {*_compile.CSRC.rglob("*.cu"), *_compile.CSRC.rglob("*.cpp")}
-    assert set(by_source) == {path for path in sources if "sm90" not in path.parts}
+    assert set(by_source) == {
+        path for path in sources if {"sm90", "autograd"}.isdisjoint(path.parts)
+    }
     for source, step in by_source.items():
         assert {"-DFUSED_WGRAD_ROCM", "-D__HIP_PLATFORM_AMD__=1", "-fPIC"} <= set(step)
         assert "-DFUSED_WGRAD_SM90" not in step
@@ -73,6 +75,7 @@ def test_first_use_builds_for_the_gpu_and_the_users_list(monkeypatch):
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a")
     monkeypatch.setattr(_extension, "_module", None)
     monkeypatch.setattr(_extension, "_failure", None)
+    monkeypatch.setattr(_extension, "_settings", [])
     monkeypatch.setattr(_extension, "import_binary", lambda built: built)
     monkeypatch.setattr(_compile, "build", lambda architectures: architectures)
     assert _extension.load() == ["gfx90a", "gfx942"]

@@ -1,13 +1,17 @@
 """grouped_linear, with a bias and transposed weights, against fp64."""
 
 import pickle
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
+from fused_wgrad._build import _autograd
+from fused_wgrad._layers import _callbacks
 
 from helpers import BF16, FP32, FP64, assert_matches, no_host_sync, product, randn, relative_error
 
@@ -154,3 +158,31 @@ def test_no_host_sync(grad_dtype, transposed):
         fw.grouped_linear(input, weight, offs, bias, transposed=transposed).backward(grad_output)
     gradient = weight.grad[2].T if transposed else weight.grad[2]
     assert_matches(gradient, product(input.detach()[13:143], grad_output[13:143]))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("how", ["plain", "hooked", "strided", "checkpointed", "bf16 gradient"])
+def test_the_function_in_cpp_gives_the_bits_of_the_one_in_python(monkeypatch, transposed, how):
+    input, weight, offs, _, grad_output = problem("cuda", BF16, transposed)
+    if how == "hooked":
+        weight.register_hook(torch.neg)
+    if how == "strided":
+        grad_output = grad_output.T.contiguous().T
+    if how == "bf16 gradient":
+        weight.grad_dtype = BF16
+    if how in ("plain", "checkpointed"):
+        monkeypatch.delattr(_callbacks, "grouped_backward")
+
+    def results(is_in_cpp):
+        input.grad = weight.grad = None
+        for _ in range(2):
+            run = partial(fw.grouped_linear, input, weight, offs, transposed=transposed)
+            output = checkpoint(run, use_reentrant=False) if how == "checkpointed" else run()
+            assert ("CppNode" in output.grad_fn.name()) == is_in_cpp
+            output.backward(grad_output)
+        return output, input.grad, weight.grad
+
+    in_cpp = results(True)
+    monkeypatch.setattr(_autograd.module, "try_grouped_linear", lambda *_: None)
+    torch.testing.assert_close(in_cpp, results(False), rtol=0, atol=0)

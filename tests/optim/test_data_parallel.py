@@ -84,6 +84,8 @@ def zero_redundancy(rank, device):
             step_on(twin, whole, [seed])
             for receiver in range(2):
                 zero.consolidate_state_dict(receiver)
+                if device == "cuda":  # torch copies the state to the host without waiting
+                    torch.cuda.synchronize()
                 if receiver == rank:
                     saved = zero.state_dict()
             zero.load_state_dict(through_a_file(saved))

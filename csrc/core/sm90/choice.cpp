@@ -79,12 +79,15 @@ Verdict verdict_on(const WgradProblem& problem, const Rival& rival, const Contex
 
 }  // namespace
 
+bool is_too_short(const WgradProblem& problem) {
+  return is_short(problem, kLeastFlops) && !has_few_ragged_tokens(problem);
+}
+
 Choice choose(const WgradProblem& problem, const WgradExtras& extras, const Rival& rival,
               const Context& context) {
   const Verdict verdict = verdict_on(problem, rival, context);
   if (!wants_tuning(problem) && has_few_ragged_tokens(problem)) return {verdict.tiling, true};
-  return {verdict.tiling, !is_short(problem, kLeastFlops) &&
-                              verdict.microseconds_behind <= microseconds_saved(problem, extras)};
+  return {verdict.tiling, verdict.microseconds_behind <= microseconds_saved(problem, extras)};
 }
 
 }  // namespace fused_wgrad::sm90

@@ -4,11 +4,9 @@
 //   - One warp of the cluster, the scheduler, takes the next unit (schedule.h) and posts it to both
 //     blocks.
 //   - One thread of each block, the producer, keeps a ring of stages filled through TMA. Both
-//   blocks
-//     need the same right operand, so each loads a part of it for the two.
+//     blocks need the same right operand, so each loads a part of it for the two.
 //   - Two warpgroups of each block, the consumers, take the units in turns. While one has the
-//   tensor
-//     cores, the other writes out its finished sums (epilogue.cuh).
+//     tensor cores, the other writes out its finished sums (epilogue.cuh).
 // Shared memory holds the ring, and a few buffers for each consumer warp (layout.cuh).
 //
 // `Work` says what is multiplied: its Tile, its Units, where the operands' boxes are, its Epilogue,
