@@ -310,7 +310,6 @@ def asked_once_by_dynamo(question: Question) -> Question:
     return question
 
 
-@asked_once_by_dynamo
 def is_compiled_autograd_on() -> bool:
     """While tracing: whether it may run this graph's backward."""
     return getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False)

@@ -61,26 +61,31 @@ bool run_otherwise(WgradProblem problem, Backend backend, const Context& context
   return run_staged(problem, supports, run, context);
 }
 
+#ifdef FUSED_WGRAD_SM90
+// For a problem that the Hopper kernel can take. Unless that one was named, the library may win.
+Outcome run_on_hopper(const WgradProblem& problem, const WgradExtras& extras, Backend backend,
+                      const Context& context) {
+  const bool is_auto = backend == Backend::kAuto, has_extras = sm90::has_extras(problem);
+  const WgradExtras offered = has_extras ? extras : WgradExtras{};
+  const auto rival = [&](const WgradProblem& it) {
+    return run_otherwise(it, Backend::kAuto, context);
+  };
+  sm90::Tiling tiling{sm90::kAllNarrow};  // whole tiles, which take one launch
+  if (!(is_auto && sm90::is_host_bound(problem, context))) {
+    if (is_auto && sm90::is_too_short(problem) && rival(problem)) return Outcome::kProductOnly;
+    const sm90::Choice choice = sm90::choose(problem, offered, rival, context);
+    if (is_auto && !choice.beats_rival && rival(problem)) return Outcome::kProductOnly;
+    tiling = choice.tiling;
+  }
+  sm90::run(problem, offered, tiling, context);
+  return has_extras ? Outcome::kWithExtras : Outcome::kProductOnly;
+}
+#endif
+
 Outcome dispatch(WgradProblem problem, [[maybe_unused]] const WgradExtras& extras, Backend backend,
                  const Context& context) {
 #ifdef FUSED_WGRAD_SM90
-  if (backend == Backend::kAuto && sm90::is_too_short(problem) &&
-      run_otherwise(problem, backend, context)) {
-    return Outcome::kProductOnly;
-  }
-  if (fits_sm90(problem, backend, context)) {
-    const auto rival = [&](const WgradProblem& it) {
-      return run_otherwise(it, Backend::kAuto, context);
-    };
-    const bool has_extras = sm90::has_extras(problem);
-    const WgradExtras offered = has_extras ? extras : WgradExtras{};
-    const sm90::Choice choice = sm90::choose(problem, offered, rival, context);
-    if (backend == Backend::kAuto && !choice.beats_rival && rival(problem)) {
-      return Outcome::kProductOnly;
-    }
-    sm90::run(problem, offered, choice.tiling, context);
-    return has_extras ? Outcome::kWithExtras : Outcome::kProductOnly;
-  }
+  if (fits_sm90(problem, backend, context)) return run_on_hopper(problem, extras, backend, context);
 #endif
   const bool done = backend != Backend::kSm90 && run_otherwise(problem, backend, context);
   return done ? Outcome::kProductOnly : Outcome::kUnsupported;

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from .._torch_internals import allow_fusing, asked_once_by_dynamo, wrap_call
+from .._torch_internals import allow_fusing, wrap_call
 from . import _compile, _extension
 from ._host import BuildError
 
@@ -30,8 +30,3 @@ def load() -> ModuleType | None:
     wrap_call(torch.ops.fused_wgrad.linear_backward.default, loaded.with_shortcut)
     module = loaded
     return module
-
-
-@asked_once_by_dynamo
-def is_available() -> bool:
-    return load() is not None

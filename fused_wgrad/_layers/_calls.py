@@ -50,14 +50,17 @@ def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 def is_compiled_pass() -> bool:
-    return (
-        torch.compiler.is_dynamo_compiling()
-        and torch.is_grad_enabled()
-        and not internals.in_export()
-        and not internals.in_functorch()
-        and not internals.in_forward_mode()
-        and not internals.is_compiled_autograd_on()  # it runs a backward without its node
-        and _autograd.is_available()
+    return torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and _can_trace()
+
+
+@internals.asked_once_by_dynamo  # traced, it would add guards that every call must check
+def _can_trace() -> bool:
+    return not (
+        internals.in_export()
+        or internals.in_functorch()
+        or internals.in_forward_mode()
+        or internals.is_compiled_autograd_on()  # it runs a backward without its node
+        or _autograd.load() is None
     )
 
 

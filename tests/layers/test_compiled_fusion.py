@@ -251,3 +251,15 @@ def test_a_second_process_compiles_nothing(tmp_path):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     hits = [subprocess.check_output([sys.executable, "-c", CACHED], env=environment) for _ in "12"]
     assert [line.split() for line in hits] == [[b"0", b"0"], [b"1", b"2"]]
+
+
+def test_a_transform_inside_the_graph_gets_stocks_layer(device):
+    stock, fused = stock_and_converted(lambda: nn.Linear(8, 8), device)
+    input = randn(5, 8, device=device)
+
+    def slopes(layer):
+        return torch.func.vmap(torch.func.grad(lambda row: layer(row).square().sum()))(input)
+
+    for layer, run in ((stock, slopes), (fused, compiled(slopes))):
+        run(layer).square().sum().backward()
+    assert_same_gradients(stock, fused)

@@ -16,7 +16,7 @@ namespace {
 constexpr double kLeastFlops = 1e9;
 // Where nothing may be timed, this kernel takes gradients of five waves of tiles or more.
 constexpr int64_t kLargeGradient = int64_t{1} << 24;
-constexpr int kFewTokens = 1024;
+constexpr int kFewTokens = 1024, kHostBoundTokens = 512;
 
 // A race is run on a free GPU. Beside communication the library loses far more than this share.
 constexpr float kAllowance = 0.015f;
@@ -78,6 +78,11 @@ Verdict verdict_on(const WgradProblem& problem, const Rival& rival, const Contex
 }
 
 }  // namespace
+
+bool is_host_bound(const WgradProblem& problem, const Context& context) {
+  return problem.tokens() <= kHostBoundTokens && is_short(problem, kLeastFlops) &&
+         !problem.deterministic && !is_capturing(context.stream);
+}
 
 bool is_too_short(const WgradProblem& problem) {
   return is_short(problem, kLeastFlops) && !has_few_ragged_tokens(problem);

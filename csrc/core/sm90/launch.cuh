@@ -38,8 +38,12 @@ void launch_gemm(const typename Work::Parameters& parameters, int clusters,
   // Of an SM's 228 KB, each block takes one for the system.
   static_assert(kSharedBytes + (Work::kRunsBesideTransfers ? kGuestSharedBytes + 1024 : 0) <=
                 227 * 1024);
-  GPU_CHECK(
-      cudaFuncSetAttribute(gemm<Work>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+  thread_local int prepared_device = -1;  // spares the host a driver call for each launch
+  if (prepared_device != context.device) {
+    GPU_CHECK(cudaFuncSetAttribute(gemm<Work>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   kSharedBytes));
+    prepared_device = context.device;
+  }
   const int blocks = clusters * kClusterBlocks;
   if constexpr (Work::kRunsBesideTransfers) {
     launch_to_share(gemm<Work>, blocks, kBlockThreads, kSharedBytes, context, parameters);

@@ -45,6 +45,9 @@ std::vector<Tiling> promising_tilings(const WgradProblem& problem, const Context
 // Runs a problem by other means. Returns false, with nothing written, if it cannot.
 using Rival = std::function<bool(const WgradProblem&)>;
 
+// Whether either kernel ends before the host can launch another. Ours takes less time to launch.
+bool is_host_bound(const WgradProblem& problem, const Context& context);
+
 // Whether the library is sure to win. This takes the host far less time than `choose`.
 bool is_too_short(const WgradProblem& problem);
 
