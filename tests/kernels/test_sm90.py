@@ -214,8 +214,10 @@ def test_auto_takes_it_for_a_large_layer_and_needs_no_other_pass():
     assert all("sm90::" in name for name in names)
 
 
-@pytest.mark.parametrize(("tokens", "is_ours"), [(200, True), (192, False), (2000, False)])
-def test_auto_takes_it_for_a_small_layer_with_few_ragged_tokens(tokens, is_ours):
+@pytest.mark.parametrize(
+    ("tokens", "is_ours"), [(200, True), (512, True), (576, False), (600, True), (2000, False)]
+)
+def test_auto_takes_it_for_a_small_layer_with_few_or_ragged_tokens(tokens, is_ours):
     layer = operands(tokens, 256, 256, "cuda")
     names = kernels_launched(lambda: fw.wgrad_accumulate(*layer))
     assert {"sm90::" in name for name in names} == {is_ours}
