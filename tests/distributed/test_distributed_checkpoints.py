@@ -134,7 +134,7 @@ def test_a_load_in_place_restores_the_masters(ranks, kind, layout, flattens, tmp
         assert_same(everything(*trained), expected)
 
 
-@pytest.mark.parametrize("saver, loader", itertools.permutations(exact.OPTIMIZERS))
+@pytest.mark.parametrize("saver, loader", list(itertools.permutations(exact.OPTIMIZERS)))
 @ON_TWO
 def test_each_optimizer_loads_the_others(ranks, saver, loader, tmp_path):
     first, second = build(ranks, "fsdp", saver), build(ranks, "fsdp", loader)
