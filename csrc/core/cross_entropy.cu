@@ -28,16 +28,6 @@ __device__ void fail_on_bad_target() {
 #endif
 }
 
-// Never fused with what follows, so that every use of a logit sees the same rounding.
-__device__ float rounded_product(float a, float b) {
-#ifdef FUSED_WGRAD_ROCM
-#pragma clang fp contract(off)  // HIP's __fmul_rn is a plain product, which clang may fuse
-  return a * b;
-#else
-  return __fmul_rn(a, b);
-#endif
-}
-
 // A logit as the softmax sees it, and the slope of that map.
 struct Activated {
   float value, slope;

@@ -35,6 +35,16 @@ __device__ uint4 pack(const Vector<T>& vector) {
   return bits;
 }
 
+// Never fused with what follows, so that every use of the product sees the same rounding.
+__device__ inline float rounded_product(float a, float b) {
+#ifdef FUSED_WGRAD_ROCM
+#pragma clang fp contract(off)  // HIP's __fmul_rn is a plain product, which clang may fuse
+  return a * b;
+#else
+  return __fmul_rn(a, b);
+#endif
+}
+
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
 

@@ -59,7 +59,7 @@ struct Rule {
   float gradient_factor, weight_factor, step_size, inv_root_correction, eps;
 
   __device__ float operator()(float master, float gradient, float& average, float& square) const {
-    gradient = __fmul_rn(gradient, gradient_factor);
+    gradient = rounded_product(gradient, gradient_factor);
     const float change = gradient - average;
     average = first.beta > 0.5f ? fmaf(first.one_minus_beta, change, average)
                                 : fmaf(-first.beta, change, gradient);
