@@ -1,7 +1,7 @@
 """A Linear backward that accumulates weight gradients in fp32, in place, and measures them."""
 
 from . import _old_names, compat, tensor_parallel  # noqa: F401
-from ._convert import convert, report, unconvert
+from ._convert import configure_trainer, convert, report, unconvert
 from ._grads import attach_main_grads
 from ._kernels import _ops  # noqa: F401  (registers the operators)
 from ._kernels._grouped import grouped_wgrad_accumulate
@@ -23,6 +23,7 @@ __all__ = [
     "attach_main_grads",
     "clip_grad_norm_",
     "compat",
+    "configure_trainer",
     "convert",
     "grouped_linear",
     "grouped_wgrad_accumulate",
