@@ -14,6 +14,7 @@ void bind_wgrad(pybind11::module_& module);
 void bind_multi_tensor(pybind11::module_& module);
 void bind_vocabulary(pybind11::module_& module);
 void bind_chunks(pybind11::module_& module);
+void bind_fp8(pybind11::module_& module);
 
 #ifdef FUSED_WGRAD_SM90
 // The Hopper kernel in the tiling given, with no race. The caller has checked the arguments.
@@ -35,6 +36,7 @@ PYBIND11_MODULE(_C, module) {
   bind_multi_tensor(module);
   bind_vocabulary(module);
   bind_chunks(module);
+  bind_fp8(module);
 
   static const Kernels kernels{backend_is_default, wgrad_for_autograd, add_rows_for_autograd,
                                grouped_wgrad_for_autograd, zero_rows_past};

@@ -16,6 +16,7 @@ from .._build import _extension
 from .._build._cuda import HOPPER
 from .._build._toolchain import visible_architectures
 from .._convert import convert
+from .._kernels import _fp8
 from .._kernels._chunked import chunked_gemm
 from .._kernels._cross_entropy import Formula
 from .._kernels._grouped import grouped_wgrad_accumulate
@@ -234,6 +235,22 @@ def _chunks(device: str) -> Results:
     return [(product, _exact(rows) @ _exact(matrix).T)]
 
 
+def _fp8_products(device: str) -> Results:
+    """Signs are exact in FP8, and so are their sums, so this can ask as much as the others."""
+    shapes = (301, 1552), (1568, 1552), (301, 1568)
+    input, weight, grad_output = (_random(device, torch.bfloat16, *s).sign() for s in shapes)
+    layer = torch.nn.Linear(1552, 1568, device=device, dtype=torch.bfloat16)
+    layer.weight.data = weight
+    convert(layer, grad_dtype=torch.float32, fp8=True)
+    for _ in range(2):
+        input.grad = None
+        output = layer(input.requires_grad_())
+        output.backward(grad_output)
+    x, w, b, dy = (_exact(each.detach()) for each in (input, weight, layer.bias, grad_output))
+    gradients = (_gradient(input), dy @ w), (_gradient(layer.weight), 2 * dy.T @ x)
+    return [(output.detach(), x @ w.T + b), *gradients]
+
+
 def cases(device: str) -> Iterator[tuple[str, Case]]:
     for pair in PAIRS:
         yield "GEMM, {} into {}".format(*pair), partial(_gemm, dtypes=pair)
@@ -250,6 +267,8 @@ def cases(device: str) -> Iterator[tuple[str, Case]]:
         yield "Hopper GEMM, long", partial(_gemm, shape=long, backend="sm90")
         yield "Hopper GEMM, in chunks", _chunks
     yield "GEMM, every token", _every_token
+    if _fp8.find_dtype(torch.device(device)) is not None:
+        yield "FP8 layer", _fp8_products
     yield "grouped GEMM", _grouped
     # On Hopper a group's last step starts before its tensor map, by each distance from 0 to 31.
     yield "grouped GEMM, every end", partial(_grouped, ends=list(accumulate(range(1, 66))))

@@ -23,6 +23,7 @@ class SpeltOutLinear(nn.Module):
 
     # Set by `convert`.
     _fuses_compiled = True
+    _fp8 = False
     _adds_bias_after = True
 
     def forward(self, input: Tensor) -> Tensor:
@@ -31,7 +32,8 @@ class SpeltOutLinear(nn.Module):
         if torch.jit.is_scripting():
             output = F.linear(input, self.weight, inner)
         else:  # TorchScript does not compile this branch
-            output = affine(input, self.weight, inner, False, self._fuses_compiled)
+            fp8 = self._fp8 and self.training
+            output = affine(input, self.weight, inner, False, self._fuses_compiled, fp8=fp8)
         if bias is not None and self._adds_bias_after:  # which rounds twice, as it did
             output = output + bias
         return output

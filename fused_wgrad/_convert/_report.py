@@ -11,6 +11,7 @@ from .. import _torch_internals as internals
 from .._build._extension import PLAIN_TYPES
 from .._engines import _megatron
 from .._grads import _routes
+from . import _fp8
 from ._kind import Options
 from ._switch import known_modules
 from ._table import KINDS
@@ -140,6 +141,7 @@ def report(module: nn.Module) -> Iterator[Report]:
             result._remarks[remark] = None
     with result._hooks, _routes.listening(result._note, result._remarks):
         result._hooks.callback(result._seen.clear)
+        result._hooks.enter_context(_fp8.watching(module, result._remarks))
         result._watch_parameters()
         try:
             yield result

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from .._grads import _wide
+from . import _fp8
 from ._kind import Kind, LayerKind, Options
 from ._table import KINDS
 
@@ -16,6 +17,7 @@ def convert(
     module: ModuleT,
     *,
     grad_dtype: torch.dtype | None = None,
+    fp8: bool = False,
     fuse_loss: bool = False,
     fuse_compiled: bool = True,
     verbose: bool = False,
@@ -28,12 +30,15 @@ def convert(
     Args:
         grad_dtype: `torch.float32` gives every 16-bit parameter an fp32 `.grad`, converted layer or
             not. That lasts through copies, loads and casts, and until `unconvert`.
+        fp8: in training mode, large linear layers multiply in FP8: faster, and less exact.
         fuse_loss: a Hugging Face causal language model that trains with labels returns no logits.
         fuse_compiled: False shows `torch.compile` stock's layers, which do not fuse.
         verbose: print what became of each layer, and why. `report` says what then really fused.
     """
     if grad_dtype not in (None, torch.float32):
         raise ValueError(f"grad_dtype is {grad_dtype!r}: expected torch.float32 or None")
+    if fp8:
+        _fp8.check(module, fuse_compiled)
     options = Options(fuse_compiled, fuse_loss)
     for kind in KINDS:
         kind.check(module, options)
@@ -52,6 +57,7 @@ def convert(
             if obstacle is None and not any(p.requires_grad for p in found.parameters()):
                 outcome += " (frozen, so it has no gradient to fuse)"
             print(f"{name or type(found).__name__}: {outcome}")
+    _fp8.mark(module, fp8)
     _wide.track(module, widens_all=grad_dtype is not None)
     return module
 
@@ -61,6 +67,7 @@ def unconvert(module: ModuleT) -> ModuleT:
     for _, found, kind in known_modules(module):
         if kind.is_switched(found):
             kind.restore(found)
+    _fp8.mark(module, False)
     _wide.release(module)
     return module
 

@@ -40,8 +40,14 @@ def is_eager() -> bool:
 
 def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Whether torch.compile is tracing a call on parameters, which its backward can find again."""
+    return torch.is_grad_enabled() and is_traceable_call(input, weight, bias)
+
+
+def is_traceable_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """The same, whether gradients are on or off."""
     return (
-        is_compiled_pass()
+        torch.compiler.is_dynamo_compiling()
+        and _can_trace()
         and type(input) in _extension.PLAIN_TYPES
         and not input.is_nested
         and type(weight) is nn.Parameter
@@ -70,5 +76,12 @@ def not_a_view(output: Tensor) -> Tensor:
 
 
 # Called from code that Dynamo has given up on, they must not be compiled by themselves.
-for _question in (is_eager_call, is_plain_call, is_eager, is_compiled_call, is_compiled_pass):
+for _question in (
+    is_eager_call,
+    is_plain_call,
+    is_eager,
+    is_compiled_call,
+    is_traceable_call,
+    is_compiled_pass,
+):
     internals.hide_from_dynamo(_question)

@@ -11,7 +11,7 @@ from .. import _torch_internals as internals
 from .._build import _autograd, _extension
 from .._kernels import _reference, _wgrad
 from .._norms._sharding import is_dtensor
-from . import _compiled
+from . import _compiled, _fp8
 from ._autocast import autocast_operands
 from ._calls import (
     is_compiled_call,
@@ -22,6 +22,7 @@ from ._calls import (
     not_a_view,
 )
 from ._destination import Destination, if_trained, parameter_gradients
+from ._save_first import SaveFirst, saved_tensors, saves_first
 
 _FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
@@ -31,12 +32,14 @@ class Linear(nn.Linear):
 
     # Set by `convert`.
     _fuses_compiled = True
+    _fp8 = False
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.linear(input, self.weight, self.bias)
         else:  # TorchScript does not compile this branch
-            return affine(input, self.weight, self.bias, False, self._fuses_compiled)
+            fp8 = self._fp8 and self.training
+            return affine(input, self.weight, self.bias, False, self._fuses_compiled, fp8=fp8)
 
 
 class TransposedLinear(nn.Module):
@@ -45,12 +48,14 @@ class TransposedLinear(nn.Module):
     weight: Tensor
     bias: Tensor
     _fuses_compiled = True
+    _fp8 = False
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.linear(x, self.weight.t(), self.bias)
         else:
-            return affine(x, self.weight, self.bias, True, self._fuses_compiled)
+            fp8 = self._fp8 and self.training
+            return affine(x, self.weight, self.bias, True, self._fuses_compiled, fp8=fp8)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -68,11 +73,14 @@ def affine(
     transposed: bool,
     fuse_compiled: bool,
     rows: list[int] | None = None,
+    fp8: bool = False,
 ) -> Tensor:
-    """`linear`, with `convert`'s option. A `transposed` weight is `(in, out)`.
+    """`linear`, with `convert`'s options. A `transposed` weight is `(in, out)`.
 
     `rows` are the start and the end of the output features to use, as attention's projections do.
     """
+    if fp8 and (output := _fp8.try_linear(input, weight, bias, transposed)) is not None:
+        return output
     if is_dynamo_compiling():
         if fuse_compiled and _can_fuse_compiled(input, weight, bias, transposed):
             return _compiled_linear(input, weight, bias, transposed, rows)
@@ -107,8 +115,9 @@ def _fused(
 ) -> Tensor:
     input, operand = autocast_operands(input, weight)
     operand = operand.t() if transposed else _part(operand, rows)
-    saves_first = internals.saved_tensor_hooks() and not _extension.is_traced(weight)
-    saver = _SaveFirst.apply(input, operand, weight) if saves_first else None
+    saver = None
+    if saves_first(weight):
+        saver = SaveFirst.apply(weight, input, operand if input.requires_grad else None)
     return _apply_fused(input, operand, weight, bias, saver, (transposed, rows))
 
 
@@ -151,23 +160,6 @@ def _can_fuse_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool
     return _dtensor.is_fusable(input, weight, bias) and _has_fusable_parameters(weight, None, False)
 
 
-class _SaveFirst(torch.autograd.Function):
-    """Saves `_FusedLinear`'s tensors for it, before the GEMM rather than after.
-
-    Checkpointing stops recomputing at the last tensor saved, which spares a block's last GEMM.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, operand: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
-        ctx.set_materialize_grads(False)
-        return input.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[None, None, None]:
-        return None, None, None
-
-
 class _FusedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -192,7 +184,7 @@ class _FusedLinear(torch.autograd.Function):
         if grad_output is None:
             return None, None, None, None, None, None
         weight, bias, transposed, rows, has_saver = ctx.layer
-        input, operand = (ctx.next_functions[-1][0] if has_saver else ctx).saved_tensors
+        input, operand = saved_tensors(ctx, has_saver)
         grad_input, shape = None, input.shape
         if not is_dtensor(weight):  # once, for both products
             input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)

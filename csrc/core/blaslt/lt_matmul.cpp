@@ -5,28 +5,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "../tuning.h"
 #include "lt_handle.h"
 
 namespace fused_wgrad {
 namespace {
-
-constexpr uint64_t kMostWorkspaceBytes = uint64_t{32} << 20;
-
-auto library_type(DType dtype) {
-  if (dtype == DType::kFloat32) return GPU_TYPE(32F);
-  return dtype == DType::kFloat16 ? GPU_TYPE(16F) : GPU_TYPE(16BF);
-}
-
-template <typename T>
-void set(LT(MatmulDesc_t) operation, LT(MatmulDescAttributes_t) name, T value) {
-  GPU_CHECK(LT(MatmulDescSetAttribute)(operation, name, &value, sizeof(value)));
-}
-
-template <typename T>
-void set(LT(MatmulPreference_t) preference, LT(MatmulPreferenceAttributes_t) name, T value) {
-  GPU_CHECK(LT(MatmulPreferenceSetAttribute)(preference, name, &value, sizeof(value)));
-}
 
 // Into how many parts the kernel cuts the tokens, where the library tells.
 int token_parts([[maybe_unused]] const LtAlgorithm& algorithm) {
@@ -39,14 +21,9 @@ int token_parts([[maybe_unused]] const LtAlgorithm& algorithm) {
   return std::max(parts, 1);
 }
 
-bool is_refusal(BLAS(Status_t) status) {
-#ifdef FUSED_WGRAD_ROCM
-  // hipBLASLt says these of a problem that it will not run. A failed launch also tells the runtime.
-  if (status == HIPBLAS_STATUS_INVALID_VALUE || status == HIPBLAS_STATUS_INTERNAL_ERROR) {
-    return hipPeekAtLastError() == hipSuccess;
-  }
-#endif
-  return status == BLAS_CONST(STATUS_NOT_SUPPORTED) || status == BLAS_CONST(STATUS_ARCH_MISMATCH);
+Owned<LT(MatrixLayout_t)> describe(const Matrix& matrix) {
+  const Matrix stored = matrix.is_row_major() ? matrix : matrix.transposed();
+  return describe_rows(library_type(stored.dtype), stored.rows, stored.columns, stored.row_stride);
 }
 
 }  // namespace
@@ -58,14 +35,6 @@ bool is_same_kernel(const LtAlgorithm& a, const LtAlgorithm& b) {
   constexpr size_t kBytes = sizeof(a.algo.data);
 #endif
   return std::memcmp(a.algo.data, b.algo.data, kBytes) == 0;
-}
-
-LtMatmul::Owned<LT(MatrixLayout_t)> LtMatmul::describe(const Matrix& matrix) {
-  const Matrix stored = matrix.is_row_major() ? matrix : matrix.transposed();
-  LT(MatrixLayout_t) layout;
-  GPU_CHECK(LT(MatrixLayoutCreate)(&layout, library_type(stored.dtype), stored.columns, stored.rows,
-                                   stored.row_stride));
-  return {layout, LT(MatrixLayoutDestroy)};
 }
 
 LtMatmul::LtMatmul(const WgradProblem& problem, [[maybe_unused]] const Context& context)
@@ -91,33 +60,16 @@ LtMatmul::LtMatmul(const WgradProblem& problem, [[maybe_unused]] const Context& 
 #endif
 }
 
-std::vector<LtAlgorithm> LtMatmul::candidates([[maybe_unused]] const WgradProblem& problem,
-                                              int most, const Context& context) const {
-  LT(MatmulPreference_t) preference;
-  GPU_CHECK(LT(MatmulPreferenceCreate)(&preference));
-  const Owned<LT(MatmulPreference_t)> owner(preference, LT(MatmulPreferenceDestroy));
-  set(preference, LT_CONST(MATMUL_PREF_MAX_WORKSPACE_BYTES), kMostWorkspaceBytes);
-#ifndef FUSED_WGRAD_ROCM
-  // Left unsaid, the heuristic assumes 256 bytes.
-  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_A_BYTES), alignment_of(problem.input.data));
-  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_B_BYTES),
-      alignment_of(problem.grad_output.data));
-  const uint32_t output_alignment = alignment_of(problem.main_grad.data);
-  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_C_BYTES), output_alignment);
-  set(preference, LT_CONST(MATMUL_PREF_MIN_ALIGNMENT_D_BYTES), output_alignment);
-  if (problem.main_grad.dtype != DType::kFloat32) {
-    // The other schemes round each part of a split product to 16 bits.
-    set<uint32_t>(preference, LT_CONST(MATMUL_PREF_REDUCTION_SCHEME_MASK),
-                  LT_CONST(REDUCTION_SCHEME_COMPUTE_TYPE));
-  }
-#endif
-
+std::vector<LtAlgorithm> LtMatmul::candidates(const WgradProblem& problem, int most,
+                                              const Context& context) const {
+  const auto preference =
+      preference_for(problem.input.data, problem.grad_output.data, problem.main_grad);
   std::vector<LtAlgorithm> algorithms(most);
   int found = 0;
   const std::lock_guard lock(mutex_);
   const auto status = LT(MatmulAlgoGetHeuristic)(
       lt_handle(context), operation_.get(), input_.get(), grad_output_.get(), main_grad_.get(),
-      main_grad_.get(), preference, most, algorithms.data(), &found);
+      main_grad_.get(), preference.get(), most, algorithms.data(), &found);
   algorithms.resize(status == BLAS_CONST(STATUS_SUCCESS) ? found : 0);
   const auto is_unusable = [](const LtAlgorithm& algorithm) {
     return algorithm.state != BLAS_CONST(STATUS_SUCCESS);

@@ -1,16 +1,13 @@
 // One weight-gradient GEMM as cuBLASLt or hipBLASLt sees it.
 #pragma once
 
-#include <memory>
 #include <mutex>
-#include <type_traits>
 #include <vector>
 
 #include "../wgrad.h"
+#include "lt_objects.h"
 
 namespace fused_wgrad {
-
-using LtAlgorithm = LT(MatmulHeuristicResult_t);
 
 bool is_same_kernel(const LtAlgorithm& a, const LtAlgorithm& b);
 
@@ -29,11 +26,6 @@ class LtMatmul {
                          const Context& context) const;
 
  private:
-  template <typename Pointer>
-  using Owned = std::shared_ptr<std::remove_pointer_t<Pointer>>;
-
-  static Owned<LT(MatrixLayout_t)> describe(const Matrix& matrix);
-
   mutable std::mutex mutex_;  // hipBLASLt writes to the operation's descriptor in every call
   Owned<LT(MatmulDesc_t)> operation_;
   Owned<LT(MatrixLayout_t)> input_, grad_output_, main_grad_;
