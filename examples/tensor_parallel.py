@@ -5,11 +5,14 @@ torchrun --nproc-per-node 2 examples/tensor_parallel.py
 
 import argparse
 import os
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import fused_wgrad as fw
 from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -20,15 +23,15 @@ WIDTH, SEQUENCE, BATCH, MICROBATCHES = 32, 48, 2, 2
 class Block(nn.Module):
     """Takes and returns this rank's part of the sequence."""
 
-    def __init__(self, group: dist.ProcessGroup, transport: str) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: str, transport: str) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(WIDTH)
-        self.up = ColumnParallelLinear(
-            WIDTH, 6 * WIDTH, group=group, sequence_parallel=True, transport=transport
-        )
-        self.down = RowParallelLinear(
-            6 * WIDTH, WIDTH, group=group, sequence_parallel=True, transport=transport
-        )
+        self.norm = nn.LayerNorm(WIDTH, device=device)
+        options: dict[str, Any] = {"sequence_parallel": True, "transport": transport}
+        self.up = ColumnParallelLinear(WIDTH, 6 * WIDTH, group=group, device=device, **options)
+        self.down = RowParallelLinear(6 * WIDTH, WIDTH, group=group, device=device, **options)
+        # The norm sees only this rank's tokens. As DTensors, its gradients say so, and get summed.
+        style = SequenceParallel(sequence_dim=0, use_local_output=True)
+        parallelize_module(self.norm, cast(DTensor, self.up.weight).device_mesh, style)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return tokens + self.down(F.gelu(self.up(self.norm(tokens))))
@@ -36,7 +39,7 @@ class Block(nn.Module):
 
 def train(group: dist.ProcessGroup, device: str, transport: str, steps: int) -> list[float]:
     torch.manual_seed(0)  # on every rank: they share the data and the replicated parameters
-    model = Block(group, transport).to(device, torch.bfloat16)
+    model = Block(group, device, transport).bfloat16()
     optimizer = fw.AdamW(model.parameters(), lr=1e-2, max_norm=1.0)  # of the whole model's norm
 
     def backward() -> Tensor:
@@ -50,8 +53,6 @@ def train(group: dist.ProcessGroup, device: str, transport: str, steps: int) -> 
     losses = []
     for _ in range(steps):
         loss = torch.stack([backward() for _ in range(MICROBATCHES)]).sum()
-        for parameter in model.norm.parameters():  # the LayerNorm saw only this rank's tokens
-            dist.all_reduce(parameter.grad, group=group)
         optimizer.step()
         optimizer.zero_grad()
         dist.all_reduce(loss, group=group)

@@ -34,6 +34,20 @@ static py::cpp_function with_shortcut(py::object through_dispatcher) {
   };
 }
 
+// The names of the nodes from which a leaf gets its gradient, in the running backward pass.
+static std::vector<std::string> uses_of(const Tensor& leaf) {
+  std::vector<std::string> names;
+  const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
+  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(leaf);
+  if (!nodes || !accumulator) return names;
+  for (const Node* node : *nodes) {
+    for (const auto& edge : node->next_edges()) {
+      if (edge.function == accumulator) names.push_back(node->name());
+    }
+  }
+  return names;
+}
+
 PYBIND11_MODULE(_autograd, module) {
   module.def("use_kernels", [](const py::capsule& kernels) {
     gpu_kernels = kernels.get_pointer<const Kernels>();
@@ -42,6 +56,7 @@ PYBIND11_MODULE(_autograd, module) {
   module.def("try_embedding", torch::wrap_pybind_function(try_embedding));
   module.def("try_grouped_linear", torch::wrap_pybind_function(try_grouped_linear));
   module.def("with_shortcut", with_shortcut);
+  module.def("uses_of", uses_of);
 
   py::class_<Slot>(module, "Slot", py::module_local())
       .def(py::init([](const MaybeTensor& parameter, const Tensor& operand) {

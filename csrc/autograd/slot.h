@@ -36,7 +36,7 @@ class Slot {
   bool wanted = false;
   // Why it must go to autograd, in the words that `report` prints. Empty if it need not.
   std::string obstacle;
-  // Where to add it. A DTensor gets none: its layer finds the shard.
+  // Where to add it. A DTensor gets only its `main_grad`, and its layer finds the shard.
   Tensor buffer;
   // Whether the buffer holds nothing yet, and may hold NaN.
   bool overwrite = false;
@@ -145,7 +145,9 @@ class Slot {
         py::reinterpret_steal<py::dict>(PyObject_GenericGetDict(parameter.ptr(), nullptr));
     if (!attributes) throw py::error_already_set();
     if (attributes.contains(main_grad) || attributes.contains(megatron_fsdp)) {
-      if (!is_plain(parameter_)) return "it is a DTensor with a main_grad";
+      if (!is_plain(parameter_) && attributes.contains(megatron_fsdp)) {
+        return "it is a DTensor under Megatron's FSDP";
+      }
       const py::object found = callback("open_main_grad")(parameter);
       is_main_grad_ = !found.is_none();
       if (is_main_grad_) std::tie(buffer, overwrite) = found.cast<std::pair<Tensor, bool>>();

@@ -58,6 +58,27 @@ def ddp_parameters(ddp: Any) -> list[Tensor]:
     return ddp._module_parameters
 
 
+def ignore_in_ddp(ddp: Any, module: torch.nn.Module, parameters: list[Tensor]) -> None:
+    """During its constructor. Its reducer needs one parameter, so it may get one that is idle."""
+    ignored = set(parameters)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if parameter in ignored:
+            ddp.parameters_to_ignore.update([name, f".{name}"])  # it spells the root's both ways
+    if not any(p.requires_grad and p not in ignored for p in ddp._module_parameters):
+        idle = torch.zeros(1, device=parameters[0].device, requires_grad=True)
+
+        def only_idle() -> tuple[list[Tensor], list[bool]]:
+            ddp._assign_modules_buffers()
+            return [idle], [False]
+
+        ddp._build_params_for_reducer = only_idle
+        ddp._build_debug_param_to_name_mapping = lambda _: {0: "idle"}
+
+
+def is_joining(ddp: Any) -> bool:
+    return ddp._join_config.enable
+
+
 def before_ddp_forward(ddp: Any, hook: Hook) -> None:
     """A forward hook would miss `replicate`. The Python reducer has no buckets, and is traced."""
     if not ddp._use_python_reducer:

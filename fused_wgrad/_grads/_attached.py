@@ -9,6 +9,7 @@ import math
 import threading
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ from . import _epilogue_sums, _wide
 _ATTACHED, _STALE = "_fused_wgrad_attached", "_fused_wgrad_stale"
 # Each main_grad starts on a 256-byte boundary, as a tensor of its own would.
 _ALIGNMENT = 64
+
+# The meshes of our tensor-parallel layers. FSDP2 swaps the parameters on any other.
+split_meshes: set[object] = set()
 
 _lock = threading.RLock()  # one thread's pass may end while another's writes
 
@@ -96,9 +100,13 @@ def move_grad_in(parameter: Tensor) -> None:
         )
     if grad.is_sparse:
         (main_grad.zero_() if is_stale(main_grad) else main_grad).add_(grad)
-    elif grad.data_ptr() != main_grad.data_ptr():
+    elif not share_memory(grad, main_grad):
         (main_grad.copy_ if must_overwrite(main_grad) else main_grad.add_)(grad)
     expose(parameter, main_grad)
+
+
+def share_memory(one: Tensor, other: Tensor) -> bool:
+    return internals.local_shard(one).data_ptr() == internals.local_shard(other).data_ptr()
 
 
 def must_overwrite(main_grad: Tensor) -> bool:
@@ -112,7 +120,7 @@ def zero(parameters: Iterable[Tensor]) -> None:
     for parameter, main_grad in found:
         vars(main_grad)[_STALE] = parameter.grad is main_grad
     if found:
-        torch._foreach_zero_([main_grad for _, main_grad in found])
+        torch._foreach_zero_(internals.local_shards([main_grad for _, main_grad in found]))
 
 
 def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
@@ -129,15 +137,18 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
         _check_attachable(parameter, trainable[0].device)
     _wide.widen(trainable)
     _epilogue_sums.forget_all()
-    sizes = [math.ceil(p.numel() / _ALIGNMENT) * _ALIGNMENT for p in trainable]
+    shards = internals.local_shards(trainable)
+    sizes = [math.ceil(shard.numel() / _ALIGNMENT) * _ALIGNMENT for shard in shards]
     device = (trainable or given)[0].device if given else None
     flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
 
     hook, start = _FlatBuffer(trainable), 0
-    for parameter, size in zip(trainable, sizes, strict=True):
+    for parameter, shard, size in zip(trainable, shards, sizes, strict=True):
         # Fused optimizers need a gradient laid out like its parameter: channels-last, say.
-        strides = torch.empty_like(parameter, device="meta").stride()
-        view = flat.as_strided(parameter.shape, strides, start)
+        strides = torch.empty_like(shard, device="meta").stride()
+        view = flat.as_strided(shard.shape, strides, start)
+        if shard is not parameter:
+            view = _placed_like(view, parameter)
         start += size
         old, grad = getattr(parameter, "main_grad", None), parameter.grad
         for part in (None if is_stale(old) or old is grad else old, grad):
@@ -154,9 +165,17 @@ def attach_main_grads(parameters: Iterable[Tensor]) -> Tensor:
     return flat
 
 
+def _placed_like(shard: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = like.device_mesh, like.placements
+    return DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
+
+
 def _check_attachable(parameter: Tensor, device: torch.device) -> None:
     described = f"a parameter of shape {tuple(parameter.shape)}"
-    if type(parameter) not in _extension.PLAIN_TYPES or parameter.is_complex():
+    is_split = getattr(parameter, "device_mesh", None) in split_meshes
+    if not (is_split or type(parameter) in _extension.PLAIN_TYPES) or parameter.is_complex():
         raise TypeError(
             f"{described} is a {type(parameter).__name__} of {parameter.dtype}: a main_grad needs "
             "an ordinary real tensor. fused_wgrad.AdamW and MasterWeights need none, and take "

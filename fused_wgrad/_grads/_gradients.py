@@ -36,7 +36,7 @@ def gradient_or_zeros(parameter: Tensor) -> Tensor | None:
             never_compiled(_attached.move_grad_in)(parameter)
             return parameter.grad
         return None if _attached.is_stale(main_grad) else main_grad
-    if grad is not None and (grad.is_sparse or grad.data_ptr() != main_grad.data_ptr()):
+    if grad is not None and (grad.is_sparse or not _attached.share_memory(grad, main_grad)):
         _epilogue_sums.forget_all()
         main_grad.add_(grad.detach())  # what the layers that are not fused have left
         parameter.grad = None

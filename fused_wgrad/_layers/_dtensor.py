@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._build._extension import PLAIN_TYPES
+from .._engines._megatron import manages
+from .._grads import _epilogue_sums
 from .._torch_internals import local_shard
 from . import _compiled, _destination
 from ._calls import is_plain
@@ -39,6 +41,22 @@ def linear_gradients(
     operands = _local(input, of_input), _local(grad_output, of_output)
     indices = (list(map(_PLACEMENTS.index, each)) for each in (of_weight, of_bias))
     return _shard_gradients(weight, bias, *operands, transposed, *indices)
+
+
+def split_gradients(
+    weight: Any, bias: Any, input: Tensor, grad_output: Tensor, sm_margin: int = 0
+) -> tuple[Tensor | None, Tensor | None]:
+    """From plain operands, whose products are this rank's shards of the gradients."""
+
+    def destination(parameter: Any) -> _ShardDestination:
+        if parameter is None:
+            return _ShardDestination(None, grad_output, [], ())
+        placements = list(map(_PLACEMENTS.index, parameter.placements))
+        return _ShardDestination(parameter, grad_output, placements, local_shard(parameter).shape)
+
+    with destination(weight) as to_weight, destination(bias) as to_bias:
+        to_weight.add_product(input, grad_output, to_bias, sm_margin=sm_margin)
+    return to_weight.result, to_bias.result
 
 
 @_compiled.backward_operator("shard_linear_backward")
@@ -98,25 +116,33 @@ class _ShardDestination(Destination):
         self._placements, self._shape = tuple(_PLACEMENTS[i] for i in placements), shape
 
     def _open_in_place(self) -> None:
-        grad = self._parameter.grad
-        dtype = (
-            (self._parameter.grad_dtype or self._parameter.dtype) if grad is None else grad.dtype
-        )
-        if grad is not None and (grad.requires_grad or grad.placements != self._placements):
+        parameter, main_grad = self._parameter, self._slot.buffer
+        grad = parameter.grad if main_grad is None else main_grad
+        dtype = (parameter.grad_dtype or parameter.dtype) if grad is None else grad.dtype
+        if main_grad is not None and (type(main_grad) is not DTensor or manages(parameter)):
+            self.obstacle = "it is a DTensor, and its main_grad is plain or Megatron's"
+        elif grad is not None and (grad.requires_grad or grad.placements != self._placements):
             self.obstacle = "its .grad is placed otherwise, or part of a graph"
         elif dtype not in (torch.float32, self._operand.dtype):
             self.obstacle = f"its gradient is {dtype}, and the layer's {self._operand.dtype}"
         else:
             self._buffer = self._new_shard(dtype) if grad is None else _local(grad)
-            self._overwrite = grad is None
+            self._overwrite = grad is None or self._slot.overwrite
+            if self._placements == parameter.placements:
+                self._sums = _epilogue_sums.wanting(parameter, self._buffer)
 
     def _buffer_for_autograd(self) -> Tensor | None:
-        dtype = torch.promote_types(self._operand.dtype, torch.float32)
-        return self._new_shard(dtype) if is_plain(self._operand) else None
+        if torch.is_grad_enabled() or not is_plain(self._operand):
+            return None
+        return self._new_shard(torch.promote_types(self._operand.dtype, torch.float32))
 
     def _commit(self, buffer: Tensor) -> None:
-        if self._parameter.grad is None:
-            self._parameter.grad = self._whole(buffer)
+        if (whole := self._slot.buffer) is not None:
+            self._slot.commit()
+        elif (whole := self._parameter.grad) is None:
+            whole = self._parameter.grad = self._whole(buffer)
+        if self._sums is not None and self._has_sum:
+            self._sums.record(self._parameter, whole)
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)

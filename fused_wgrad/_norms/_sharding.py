@@ -5,12 +5,12 @@ import math
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._engines import _ddp
 from .._engines._internals import is_of_fsdp1
@@ -21,24 +21,39 @@ from .._torch_internals import local_shard
 Groups = tuple["dist.ProcessGroup", ...]
 
 
-class SplitLayer(Protocol):
-    def _shards(self) -> Iterator[tuple[Tensor, "dist.ProcessGroup"]]:
-        """Each parameter that is one rank's part of a larger one, and the group with the rest."""
+# The live tensor-parallel layers.
+split_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-# The live tensor-parallel layers. They are asked each time, since a mark on a parameter would be
-# lost to deepcopy, to_empty, load_state_dict(assign=True) and plain assignment.
-split_layers: weakref.WeakSet[SplitLayer] = weakref.WeakSet()
+def split_parameters() -> set[Any]:
+    return {p for layer in list(split_layers) for p in layer.parameters() if is_dtensor(p)}
 
 
 def tensor_parallel_groups() -> dict[int, "dist.ProcessGroup"]:
-    """By the id of each parameter that is split over several ranks."""
+    """By the id of each of their parameters that is split. FSDP2's dimensions come before ours."""
     return {
-        id(parameter): group
-        for layer in list(split_layers)
-        for parameter, group in layer._shards()
-        if group.size() > 1
+        id(parameter): parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
+        for parameter in split_parameters()
+        if not parameter.placements[-1].is_replicate()
     }
+
+
+def sharded_like(value: Any, like: Any) -> Any:
+    """A stored tensor, whole or this rank's shard, as a DTensor. Any other value is left alone."""
+    if not (isinstance(value, Tensor) and is_dtensor(like)):
+        return value
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    mesh, placements = like.device_mesh, like.placements
+    if value.shape == like.shape:
+        if isinstance(value, DTensor):
+            if (value.device_mesh, value.placements) == (mesh, placements):
+                return value
+            value = value.full_tensor()
+        return distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
+    if (shard := local_shard(value)).shape != local_shard(like).shape:
+        return value
+    return DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
 
 
 def check_shard_group(
@@ -77,8 +92,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 def any_sharded(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
     if not (dist.is_available() and dist.is_initialized()):
         return False
-    split = tensor_parallel_groups()
-    return any(map(is_dtensor, gradients)) or any(id(p) in split for p in parameters)
+    return any(map(is_dtensor, gradients)) or any(map(is_dtensor, parameters))
 
 
 def _layout(mesh: Any, placements: Any) -> tuple[Any, Groups]:
@@ -90,19 +104,21 @@ def _layout(mesh: Any, placements: Any) -> tuple[Any, Groups]:
 
 
 def whole_norms(
-    parameters: Sequence[Tensor], gradients: Sequence[Any], order: float, inv_scale: InvScale
+    parameters: Sequence[Any], gradients: Sequence[Any], order: float, inv_scale: InvScale
 ) -> Tensor:
     """The norm of each gradient: its shards are summed, and its replicas count once."""
-    shards, split, layout = [], tensor_parallel_groups(), functools.cache(_layout)
+    shards, layout = [], functools.cache(_layout)
     indices_by_groups: dict[Groups, list[int]] = defaultdict(list)
     for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-        groups: Groups = (split[id(parameter)],) if id(parameter) in split else ()
+        groups: Groups = ()
         if is_dtensor(gradient):
             mesh, placements = gradient.device_mesh, gradient.placements
-            summed, of_mesh = layout(mesh, placements)
+            summed, groups = layout(mesh, placements)
             if summed != placements:  # even an idle redistribute is slow on the host
                 gradient = gradient.redistribute(mesh, summed)
-            gradient, groups = local_shard(gradient).detach(), of_mesh + groups
+            gradient = local_shard(gradient).detach()
+        elif is_dtensor(parameter):  # its shard's norm, from the GEMM
+            _, groups = layout(parameter.device_mesh, parameter.placements)
         shards.append(gradient)
         indices_by_groups[groups].append(index)
     results = []

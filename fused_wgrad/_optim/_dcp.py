@@ -107,13 +107,9 @@ def _match_master(
     if name is None:
         _tensors.store_master(entry, None)
     elif name not in entry:
-        # A tensor-parallel layer's entries say how they are split, and its parameter does not.
-        like = entry.get("exp_avg", _tensors.stored_master(entry))
         master = _tensors.converted_master(parameter, state, name)
-        target = torch.empty_like(parameter if like is None else like, dtype=master.dtype)
-        local(target).copy_(local(master))
-        _tensors.store_master(entry, target)
-        set_master(parameter, target if _tensors.is_dtensor(parameter) else local(target))
+        _tensors.store_master(entry, master)
+        set_master(parameter, master)
 
 
 _write_backs: dict[int, Callable[[], None]] = {}

@@ -52,10 +52,11 @@ def load(
     if unmatched := sorted(set(names) ^ state_dict.keys()):
         raise ValueError(f"only one of the model and the state_dict has the keys {unmatched}")
     given: Any = copy.copy(state_dict)  # with the modules' versions, which are an attribute
-    layers: list[Any] = list(_sharding.split_layers)
-    splits = {id(tensor): split for layer in layers for _, tensor, split in layer._splits()}
+    split = _sharding.split_parameters()
     for name, parameter in found.items():
-        given[name] = _shard_of(name, state_dict[name], parameter, splits.get(id(parameter)))
+        if parameter in split:
+            given[name] = _sharding.sharded_like(given[name], parameter)
+        given[name] = _shard_of(name, given[name], parameter)
     model.load_state_dict(given)
     for name, parameter in found.items():
         master = None
@@ -65,9 +66,7 @@ def load(
         yield parameter, master
 
 
-def _shard_of(name: str, value: Any, parameter: Any, split: Any) -> Tensor:
-    if isinstance(value, Tensor) and split is not None:
-        value = split.part(value, parameter)
+def _shard_of(name: str, value: Any, parameter: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.shape != parameter.shape or value.is_meta:
         seen = f"{tuple(value.shape)} on {value.device}" if torch.is_tensor(value) else repr(value)
         raise ValueError(f"{name} is {seen}: expected values of shape {tuple(parameter.shape)}")

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from .._kernels._reference import as_rows
-from .._layers._destination import if_trained, parameter_gradients
+from .._layers._destination import if_trained
+from .._torch_internals import local_shard
 from . import _algorithms, _ordinary, _replicas, _single_gemm
 from ._algorithms import matmul
 from ._plan import SINGLE_GEMM, Plan
+from ._split import Split
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -26,8 +28,14 @@ def _accumulate(
     ctx: Any, input: Tensor, grad_output: Tensor, bias: Tensor | None, sm_margin: int = 0
 ) -> Gradients:
     weight = ctx.weight if ctx.needs_input_grad[2] else None
-    with _replicas.tuned(ctx.weight):
-        return parameter_gradients(weight, bias, input, grad_output, sm_margin=sm_margin)
+    with _replicas.tuned(local_shard(ctx.weight)):
+        return _gradients(weight, bias, input, grad_output, sm_margin)
+
+
+def _gradients(*arguments: Any) -> Gradients:
+    from .._layers._dtensor import split_gradients  # slow to import
+
+    return split_gradients(*arguments)
 
 
 def _shaped(rows: Tensor, input: Tensor, times: int = 1, over: int = 1) -> Tensor:
@@ -67,7 +75,7 @@ class Column(torch.autograd.Function):
         ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan
     ) -> Tensor:
         _save(ctx, input, operand, weight, bias, plan)  # the shard alone: backward gathers again
-        addend = None if bias is None else bias.to(operand.dtype)
+        addend = None if bias is None else local_shard(bias).to(operand.dtype)
         _, output = _gather_matmul(as_rows(input), operand.t(), addend, plan)
         return _shaped(output, input, times=plan.transport.size if plan.sequence_parallel else 1)
 
@@ -108,7 +116,7 @@ class Row(torch.autograd.Function):
         _save(ctx, input, operand, weight, bias, plan)
         output = _matmul_reduce(as_rows(input), operand.t(), plan)
         if bias is not None:
-            output.add_(bias)
+            output.add_(local_shard(bias))
         return _shaped(output, input, over=plan.transport.size if plan.sequence_parallel else 1)
 
     @staticmethod
@@ -122,7 +130,10 @@ class Row(torch.autograd.Function):
                 grad_input = whole.mm(_differentiable(ctx, operand)).view(input.shape)
             grad_weight, _ = _accumulate(ctx, input, whole, None)
             # Taken from `whole`, a second derivative would count the replicated bias on every rank.
-            grad_bias = _ordinary.sum_over_tokens(rows, plan) if ctx.needs_input_grad[3] else None
+            grad_bias = None
+            if ctx.needs_input_grad[3]:
+                sums = _ordinary.sum_over_tokens(rows, plan)
+                grad_bias = Split(ctx.bias.device_mesh, None).whole(sums)
             return grad_input, None, grad_weight, grad_bias, None
 
         if ctx.needs_input_grad[0]:
@@ -133,10 +144,10 @@ class Row(torch.autograd.Function):
         grad_weight, _ = _accumulate(ctx, input, whole, None)
         # Every rank now has every token's row, so the bias's gradient is whole with no reduction.
         # The GEMM would sum it in the order of the kernel that this rank chose.
-        _, grad_bias = parameter_gradients(None, ctx.bias, input, whole)
+        _, grad_bias = _gradients(None, ctx.bias, input, whole)
         return grad_input, None, grad_weight, grad_bias, None
 
 
 def _differentiable(ctx: Any, operand: Tensor) -> Tensor:
     """The weight for the input's gradient. Double backward must reach the parameter through it."""
-    return ctx.weight.to(operand.dtype) if torch.is_grad_enabled() else operand
+    return ctx.weight.to_local().to(operand.dtype) if torch.is_grad_enabled() else operand

@@ -1,28 +1,25 @@
 """The two modules: their shards, and the checks that come before any collective."""
 
-import itertools
+import dataclasses
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
+from .._grads import _attached, _wide
 from .._layers._autocast import autocast_operands
-from .._layers._calls import is_plain
-from .._layers._linear import can_fuse, linear
+from .._layers._calls import is_plain_call
 from .._norms import _sharding
-from .._torch_internals import never_compiled
-from . import _checkpoint, _fused, _ordinary, _replicas
+from .._torch_internals import local_shard, never_compiled
+from . import _checkpoint, _data_parallel, _fused, _ordinary, _replicas
 from ._plan import make_plan
-from ._split import Split
+from ._split import Split, mesh_of, shard_of
 
 LayerT = TypeVar("LayerT", bound="_ParallelLinear")
-
-# Parametrizations and pruning keep a weight or a bias under other names.
-_TENSOR_NAME = re.compile(r"(?:parametrizations\.)?(weight|bias)(?:\.original\d*|_orig|_mask)?")
 
 
 class _ParallelLinear(nn.Module):
@@ -39,7 +36,7 @@ class _ParallelLinear(nn.Module):
         out_features: int,
         bias: bool = True,
         *,
-        group: "dist.ProcessGroup",
+        group: "dist.ProcessGroup | DeviceMesh",
         sequence_parallel: bool = False,
         overlap: bool | str = True,
         transport: str = "process_group",
@@ -49,6 +46,11 @@ class _ParallelLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        self._given_mesh = None
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise ValueError(f'group is {group}: expected one dimension, such as mesh["tp"]')
+            self._given_mesh, group = group, group.get_group()
         self._plan = make_plan(group, transport, sequence_parallel, overlap, sm_margin, chunks)
         self.in_features, self.out_features = in_features, out_features
         shape, dim = [out_features, in_features], self._split_dims["weight"]
@@ -60,19 +62,25 @@ class _ParallelLinear(nn.Module):
                 f"the group's {group.size()} ranks"
             )
         shape[dim] //= group.size()
-        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.register_parameter(
-            "bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
-        )
+        weight = torch.empty(shape, device=device, dtype=dtype)
+        self.weight = nn.Parameter(self._split("weight", weight.device).whole(weight))
+        whole_bias = self._split("bias", weight.device).whole(weight.new_empty(shape[0]))
+        self.register_parameter("bias", nn.Parameter(whole_bias) if bias else None)
         self.reset_parameters()
         _sharding.split_layers.add(self)
+        _wide.track_one(self)  # a cast swaps a DTensor's contents, `grad_dtype` and all
+        _checkpoint.accept_plain_tensors(self)
+        _data_parallel.watch()
         if group.size() > 1:
-            _checkpoint.describe_shards(self)
             _replicas.stop_tuning()
 
     @classmethod
     def from_linear(
-        cls: type[LayerT], linear: nn.Linear, *, group: "dist.ProcessGroup", **options: Any
+        cls: type[LayerT],
+        linear: nn.Linear,
+        *,
+        group: "dist.ProcessGroup | DeviceMesh",
+        **options: Any,
     ) -> LayerT:
         """A copy of this rank's shard of `linear`, which must be the same on every rank.
 
@@ -87,8 +95,10 @@ class _ParallelLinear(nn.Module):
             whole = getattr(linear, name)
             shard = whole.detach()
             if name in cls._split_dims:
-                shard = shard.tensor_split(group.size(), cls._split_dims[name])[group.rank()]
+                transport = layer._plan.transport
+                shard = shard.tensor_split(transport.size, cls._split_dims[name])[transport.rank]
             shard = shard.to(device=device, dtype=dtype, copy=True).contiguous()
+            shard = layer._split(name, shard.device).whole(shard)
             setattr(layer, name, nn.Parameter(shard, whole.requires_grad))
         return layer.train(linear.training)
 
@@ -98,45 +108,73 @@ class _ParallelLinear(nn.Module):
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
         transport = self._plan.transport
         for name, parameter in self.named_parameters(recurse=False):
+            shard = local_shard(parameter)
             if name not in self._split_dims:
-                parameter.zero_()  # equal on all ranks, whatever their seeds
+                shard.zero_()  # equal on all ranks, whatever their seeds
                 continue
             # Every rank draws every shard, so that ranks with one seed get different values.
-            discarded = torch.empty_like(parameter)
+            discarded = torch.empty_like(shard)
             for rank in range(transport.size):
-                (parameter if rank == transport.rank else discarded).uniform_(-bound, bound)
+                (shard if rank == transport.rank else discarded).uniform_(-bound, bound)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _sharding.split_layers.add(self)  # a copy is made without __init__
 
-    def _splits(self) -> Iterator[tuple[str, Tensor, Split]]:
-        """Each tensor that is this rank's part of a larger one, with its name."""
-        if self._plan.transport.size == 1:
-            return
-        for name, tensor in itertools.chain(self.named_parameters(), self.named_buffers()):
-            found = _TENSOR_NAME.fullmatch(name)
-            dim = self._split_dims.get(found[1]) if found else None
-            if dim is not None and dim < tensor.dim():
-                yield name, tensor, Split(self._plan.group, dim)
+    def _mesh(self, device: torch.device) -> DeviceMesh:
+        mesh = self._given_mesh
+        if mesh is None or device.type not in (mesh.device_type, "meta"):
+            mesh = mesh_of(self._plan.group, device.type)
+        _attached.split_meshes.add(mesh)
+        return mesh
 
-    def _shards(self) -> Iterator[tuple[Tensor, "dist.ProcessGroup"]]:
-        return ((tensor, split.group) for _, tensor, split in self._splits())
+    def _split(self, name: str, device: torch.device) -> Split:
+        return Split(self._mesh(device), self._split_dims.get(name))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Every cast and move. A DTensor's mesh does not follow it to another kind of device."""
+
+        def with_mesh(tensor: Tensor) -> Tensor:
+            moved: Any = fn(tensor)
+            mesh: Any = getattr(moved, "device_mesh", None)
+            if mesh is None or mesh.ndim > 1 or moved.device.type in (mesh.device_type, "meta"):
+                return moved
+            dim = getattr(moved.placements[0], "dim", None)
+            return Split(self._mesh(moved.device), dim).whole(local_shard(moved))
+
+        return super()._apply(with_mesh, recurse)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name in ("weight", "bias") and param is not None and not _sharding.is_dtensor(param):
+            raise TypeError(
+                f"{name} is a plain tensor, which torch would take for the whole: expected a "
+                f"DTensor. Load it with load_state_dict, or copy it into {name}.to_local(). Give "
+                "DistributedDataParallel a process_group, and no device_mesh."
+            )
+        super().register_parameter(name, param)
 
     # Streams and in-place gradients are chosen at run time, so the layer is a graph break.
     @never_compiled
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, plan = self.weight, self.bias, self._plan
-        self._check(input, weight)
-        if plan.transport.size == 1:
-            return linear(input, weight, bias)
-        inferring = not torch.is_grad_enabled() and is_plain(input) and is_plain(weight)
-        if not (inferring or can_fuse(input, weight, bias)):
+        weight, bias, plan, function = self.weight, self.bias, self._plan, self._function
+        if plan.transport.size == 1:  # then a column layer's plain product is either layer's
+            plan = dataclasses.replace(plan, sequence_parallel=False, overlap=False)
+            function = _fused.Column
+        if not (_can_fuse(input, weight) and (bias is None or _is_parameter(bias))):
+            weight, bias = (
+                self._differentiable("weight", weight),
+                self._differentiable("bias", bias),
+            )
+            self._check(input, weight)
             return type(self)._unfused(input, weight, bias, plan)
-        input, operand = autocast_operands(input, weight)
+        self._check(input, local_shard(weight))
+        input, operand = autocast_operands(input, local_shard(weight).detach())
         if input.dtype != operand.dtype:
             raise TypeError(f"input has dtype {input.dtype}, but the weight has {operand.dtype}")
-        return self._function.apply(input, operand, weight, bias, plan)
+        return function.apply(input, operand, weight, bias, plan)
+
+    def _differentiable(self, name: str, tensor: Any) -> Any:
+        return None if tensor is None else shard_of(tensor, self._split_dims.get(name))
 
     def _check(self, input: Tensor, weight: Tensor) -> None:
         shape = tuple(input.shape)
@@ -157,6 +195,17 @@ class _ParallelLinear(nn.Module):
             f"bias={self.bias is not None}, ranks={plan.transport.size}, "
             f"sequence_parallel={plan.sequence_parallel}, overlap={plan.overlap!r}"
         )
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and _sharding.is_dtensor(tensor)
+
+
+def _can_fuse(input: Tensor, weight: Tensor) -> bool:
+    if not (_is_parameter(weight) and is_plain_call(input, local_shard(weight))):
+        return False
+    is_trained = weight.requires_grad and weight.numel() > 0 and not weight.is_complex()
+    return is_trained or not torch.is_grad_enabled()
 
 
 class ColumnParallelLinear(_ParallelLinear):

@@ -47,7 +47,7 @@ class _Collective(torch.autograd.Function):
     def forward(tensor: Tensor, plan: Plan, sums: bool, sharded: bool) -> Tensor:
         if sharded:
             return (_algorithms.scattered if sums else _algorithms.gathered)(tensor, plan.transport)
-        if not sums:
+        if not sums or plan.transport.size == 1:
             return tensor.view_as(tensor)
         total = tensor.clone(memory_format=torch.contiguous_format)
         exposed(plan.transport.all_reduce, total)

@@ -40,7 +40,7 @@ def make_plan(
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(
             f"group is {group!r}: expected a process group that this rank belongs to, such as "
-            "torch.distributed.group.WORLD after init_process_group"
+            "torch.distributed.group.WORLD after init_process_group, or a 1-d DeviceMesh"
         )
     if transport not in _TRANSPORTS:
         raise ValueError(f"transport is {transport!r}: expected one of {tuple(_TRANSPORTS)}")

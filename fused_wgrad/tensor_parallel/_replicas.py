@@ -22,7 +22,7 @@ def stop_tuning() -> None:
 @contextmanager
 def tuned(shard: Tensor) -> Iterator[None]:
     """Lets this thread tune the GEMM of a gradient that no other rank of the group computes."""
-    if not (shard.requires_grad and _extension.serves(shard)):
+    if not _extension.serves(shard):
         yield
         return
     module = _extension.load()

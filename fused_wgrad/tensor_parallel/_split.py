@@ -1,81 +1,95 @@
-"""How one rank's part of a tensor lies in the whole, in DTensor's terms."""
+"""Between a rank's plain shard, which the algorithms take, and the DTensor that holds it.
 
+Importing DTensor is slow, so each function does that itself.
+"""
+
+import functools
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-if TYPE_CHECKING:  # importing DTensor is slow
-    from torch.distributed.tensor import DTensor
+from .._norms._sharding import device_for, is_dtensor
+from .._torch_internals import local_shard
+
+
+@functools.cache
+def mesh_of(group: "dist.ProcessGroup", device_type: str) -> Any:
+    """FSDP2 joins only slices of one grid of all the ranks, so this is one if it can be."""
+    from torch.distributed.tensor import DeviceMesh
+
+    if device_type == "meta":
+        return mesh_of(group, (device_for(group) or torch.device("cpu")).type)
+    ranks, world = dist.get_process_group_ranks(group), dist.get_world_size()
+    step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    if step > 0 and world % (len(ranks) * step) == 0:
+        grid = torch.arange(world, device="cpu").view(-1, len(ranks), step)
+        if ranks in grid.mT.flatten(0, 1).tolist():
+            names = "outer", "tp", "inner"  # only the slice's own group is ever used
+            return DeviceMesh.from_group([group] * 3, device_type, grid, mesh_dim_names=names)["tp"]
+    return DeviceMesh.from_group(group, device_type, mesh_dim_names=("tp",))
 
 
 @dataclass(frozen=True)
 class Split:
-    """Equal parts along `dim`, in the order of the group's ranks.
+    """Equal parts along `dim`, in the order of the mesh's ranks. With None, equal copies."""
 
-    A part is itself a DTensor where FSDP2 has sharded it again, over other ranks.
-    """
+    mesh: Any
+    dim: int | None
 
-    group: "dist.ProcessGroup"
-    dim: int
+    def whole(self, shard: Tensor) -> Tensor:
+        """Shares the memory of `shard`, and sends nothing."""
+        from torch.distributed.tensor import DTensor
 
-    def whole_shape(self, part: Tensor) -> torch.Size:
-        sizes = list(part.shape)
-        sizes[self.dim] *= self.group.size()
-        return torch.Size(sizes)
-
-    def whole(self, part: Tensor) -> "DTensor":
-        """Shares the memory of `part`, and sends nothing."""
-        from torch.distributed.tensor import DeviceMesh, DTensor, Shard
-
-        # An optimizer's copy of a remainder takes a load in place only while that tensor lives.
-        local = part.detach() if part.requires_grad else part
-        placements: list[Any] = [Shard(self.dim)]
-        if isinstance(local, DTensor):
-            mesh = self._around(local.device_mesh)
-            placements += local.placements
-            local = local.to_local()
-        else:
-            mesh = DeviceMesh.from_group(self.group, "cpu" if part.is_meta else part.device.type)
-        return _from_local(local, mesh, placements, self.whole_shape(part))
-
-    def part(self, value: Tensor, like: Tensor) -> Tensor:
-        """This rank's part of `value`, laid out as `like`. Any but a whole tensor is left alone."""
-        if value.dim() != like.dim() or value.shape != self.whole_shape(like):
-            return value
-        from torch.distributed.tensor import DTensor, distribute_tensor
-
-        if isinstance(value, DTensor):
-            if _layout(value) == _layout(self.whole(like)):
-                if not isinstance(like, DTensor):
-                    return value.to_local()
-                return _from_local(value.to_local(), like.device_mesh, like.placements, like.shape)
-            value = value.full_tensor()
-        part = value.tensor_split(self.group.size(), self.dim)[self.group.rank()]
-        part = part.clone(memory_format=torch.contiguous_format)  # `assign=True` would keep it
-        if isinstance(like, DTensor):
-            return distribute_tensor(part, like.device_mesh, like.placements, src_data_rank=None)
-        return part
-
-    def _around(self, inner: Any) -> Any:
-        """The grid of ranks whose first dimension is the group, and whose others are `inner`."""
-        shifts = [rank - dist.get_rank() for rank in dist.get_process_group_ranks(self.group)]
-        return type(inner).from_group(
-            [self.group, *inner.get_all_groups()],
-            inner.device_type,
-            torch.stack([inner.mesh + shift for shift in shifts]),
-            mesh_dim_names=tuple(f"dim_{index}" for index in range(inner.ndim + 1)),
+        shape = list(shard.shape)
+        if self.dim is not None:
+            shape[self.dim] *= self.mesh.size()
+        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return DTensor.from_local(
+            shard, self.mesh, _placements(self.dim), shape=torch.Size(shape), stride=stride
         )
 
 
-def _from_local(local: Tensor, mesh: Any, placements: Any, shape: torch.Size) -> "DTensor":
-    from torch.distributed.tensor import DTensor
+def shard_of(tensor: Any, dim: int | None) -> Tensor:
+    """Differentiably. `functional_call` may have put a plain shard in a parameter's place."""
+    if is_dtensor(tensor):
+        return tensor.redistribute(placements=_placements(dim)).to_local()
+    inner: Any = torch.func.debug_unwrap(tensor)
+    return _Shard.apply(tensor, Split(inner.device_mesh, dim)) if is_dtensor(inner) else tensor
 
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+def _placements(dim: int | None) -> list[Any]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    return [Replicate() if dim is None else Shard(dim)]
 
 
-def _layout(tensor: "DTensor") -> tuple[Any, ...]:
-    return tensor.device_mesh.mesh.tolist(), tensor.placements
+class _Shard(torch.autograd.Function):
+    """`to_local`, which torch.func cannot differentiate."""
+
+    @staticmethod
+    def forward(whole: Tensor, split: Split) -> Tensor:
+        return local_shard(whole).detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.split = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Whole.apply(gradient, ctx.split), None
+
+
+class _Whole(_Shard):
+    """And `from_local`."""
+
+    @staticmethod
+    def forward(shard: Tensor, split: Split) -> Tensor:
+        return split.whole(shard.detach().contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return shard_of(gradient, ctx.split.dim), None

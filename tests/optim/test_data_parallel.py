@@ -137,7 +137,7 @@ def fsdp2(rank, device):
 def tensor_parallel_weights_are_measured_whole(rank, device):
     layer = fw.tensor_parallel.ColumnParallelLinear(4, 8, bias=False, group=dist.group.WORLD)
     optimizer = fw.MasterWeights(torch.optim.SGD(layer.to(device, BF16).parameters()), max_norm=1)
-    (layer.weight.sum() * (3 + rank)).backward()
+    (layer.weight.to_local().sum() * (3 + rank)).backward()
     optimizer.step()
     assert_norm(optimizer.grad_norm, 4 * 5)
 

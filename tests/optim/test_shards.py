@@ -105,7 +105,7 @@ def tensor_parallel_state_is_saved_whole(rank, device, build, folder):
 
     layer = fw.tensor_parallel.ColumnParallelLinear(4, 8, bias=False, group=dist.group.WORLD)
     saved, fresh = (build(layer.to(device, BF16).parameters()) for _ in range(2))
-    layer.weight.grad = torch.full_like(layer.weight, rank + 1, dtype=FP32)
+    (layer.weight.to_local().sum() * (rank + 1)).backward()
     saved.step()
     dcp.save(get_optimizer_state_dict(layer, saved), checkpoint_id=folder)
     dcp.load(state := get_optimizer_state_dict(layer, fresh), checkpoint_id=folder)
@@ -120,7 +120,7 @@ def tensor_parallel_state_is_saved_whole(rank, device, build, folder):
 
     whole = randn(8, 4, device=device)
     fresh.load_master_state_dict(layer, {"weight": whole})
-    assert_same(fresh.master(layer.weight), whole.chunk(2)[rank])
+    assert_same(fresh.master(layer.weight).to_local(), whole.chunk(2)[rank])
     dcp.save(fresh.master_state_dict(layer), checkpoint_id=folder / "masters")
     dcp.load(loaded := {"weight": torch.empty_like(whole)}, checkpoint_id=folder / "masters")
     assert_same(loaded["weight"], whole)

@@ -35,14 +35,18 @@ AUTOGRAD = [
 ]
 MODULES = [
     layers.shards_are_known_after_their_parameters_are_replaced,
+    layers.torchs_clipping_uses_the_whole_models_norm,
+    layers.a_main_grad_set_by_hand_gets_the_gradient,
+    layers.fp32_gradients_survive_a_move,
     layers.overlap_takes_any_truth_value,
     layers.new_layers_have_distinct_shards_and_one_bias,
 ]
 CHECKPOINTS = [
     checkpoints.a_checkpoint_holds_the_whole_model_by_every_route,
     checkpoints.whole_tensors_load_and_are_gathered,
-    checkpoints.state_dict_still_holds_plain_shards,
-    checkpoints.a_checkpoint_with_keys_for_each_rank_takes_detached_shards,
+    checkpoints.saved_dtensors_and_plain_shards_load,
+    checkpoints.optimizers_resume_from_plain_shards,
+    checkpoints.a_checkpoint_with_keys_for_each_rank_takes_local_shards,
     checkpoints.pruned_and_parametrized_shards_are_saved_whole,
 ]
 RESHARDING = [
@@ -81,6 +85,7 @@ ON_HOPPER = [
     single_gemm.a_captured_single_gemm_replays_on_new_inputs,
 ]
 SUBGROUPS = [layers.subgroups_work_beside_data_and_pipeline_parallelism]
+UNDER_DDP = [layers.ddp_averages_shards_and_plain_parameters]
 SHARED_FILES = [
     *RESULTS[:2],
     layers.inference_then_checkpointed_training,
@@ -93,7 +98,7 @@ ON_GLOO = RESULTS + AUTOGRAD + MODULES + GUARDS + SIMULATED_STREAMS + SINGLE_GEM
 GROUP, SYMMETRIC = "process_group", "symmetric_memory"
 # For each (device, backend, ranks), the cases of each transport.
 WORLDS = {
-    ("cpu", "gloo", 1): {GROUP: RESULTS + AUTOGRAD + MODULES + CHECKPOINTS[:3]},
+    ("cpu", "gloo", 1): {GROUP: RESULTS + AUTOGRAD + MODULES + CHECKPOINTS[:4]},
     ("cpu", "gloo", 2): {
         GROUP: [
             *ON_GLOO,
@@ -101,17 +106,24 @@ WORLDS = {
             replicas.a_row_layers_bias_does_not_depend_on_the_gemm,
             layers.func_grad_and_compile_match,
             layers.the_example_learns,
+            layers.the_gemms_own_sums_give_the_whole_norm,
             single_gemm.a_peer_that_never_arrives_ends_in_the_groups_timeout,
         ],
         SYMMETRIC: SHARED_FILES,
     },
     ("cpu", "gloo", 3): {GROUP: SINGLE_GEMM, SYMMETRIC: SINGLE_GEMM},
     ("cpu", "gloo", 4): {
-        GROUP: ON_GLOO + SUBGROUPS + RESHARDING,
+        GROUP: ON_GLOO + SUBGROUPS + UNDER_DDP + RESHARDING,
         SYMMETRIC: SHARED_FILES + SUBGROUPS,
     },
     ("cuda", "nccl", 2): {
-        GROUP: RESULTS + AUTOGRAD + CHECKPOINTS[:1] + REAL_STREAMS + KERNEL_CHOICES + ON_HOPPER,
+        GROUP: RESULTS
+        + AUTOGRAD
+        + MODULES[:4]
+        + CHECKPOINTS[:1]
+        + REAL_STREAMS
+        + KERNEL_CHOICES
+        + ON_HOPPER,
         SYMMETRIC: RESULTS[:1],
     },
     ("cuda", "gloo", 2): {

@@ -1,10 +1,8 @@
-"""Distributed checkpoints hold whole tensors, while `state_dict()` holds this rank's shards."""
+"""Distributed checkpoints hold whole tensors, and plain tensors load, whole or as shards."""
 
 import copy
-import gc
 import io
 import warnings
-import weakref
 from dataclasses import replace
 
 import pytest
@@ -21,10 +19,13 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.utils import parametrize, prune
 
-from .setting import Twins, assert_exact
-from helpers import FP64
+import fused_wgrad as fw
+
+from .setting import Twins, assert_exact, local
+from helpers import BF16, FP32, FP64
 
 
 def erased(model):
@@ -47,7 +48,7 @@ def read_whole(folder, like):
 
 def assert_holds_its_shards(twins, model):
     for name, parameter in model.named_parameters():
-        assert type(parameter) is nn.Parameter
+        assert isinstance(parameter, DTensor) and isinstance(parameter, nn.Parameter)
         assert_exact(parameter.detach(), twins.part(name, twins.whole.get_parameter(name).detach()))
 
 
@@ -59,6 +60,7 @@ def a_checkpoint_holds_the_whole_model_by_every_route(setting):
         "offloaded": lambda model: get_model_state_dict(model, options=offload),
         "plain": lambda model: model.state_dict(),
         "copied": lambda model: copy.deepcopy(model.state_dict()),
+        "cast": lambda model: {k: v.float().double() for k, v in model.state_dict().items()},
         "stateful": lambda model: model,
     }
     expected, results = {"model": twins.whole.state_dict()}, []
@@ -83,58 +85,74 @@ def whole_tensors_load_and_are_gathered(setting):
     set_model_state_dict(models[0], dict(gathered), options=options)
     models[1].load_state_dict(expected, assign=True)
     models[2].load_state_dict(get_model_state_dict(twins.model), assign=True)
-    dcp.async_save(get_model_state_dict(twins.model), checkpoint_id=setting.folder).result()
+    dcp.async_save(twins.model.state_dict(), checkpoint_id=setting.folder).result()
     for whole in (gathered, read_whole(setting.folder, expected)):
         torch.testing.assert_close(whole, expected, rtol=0, atol=0)
     for model in models:
         assert_holds_its_shards(twins, model)
-    if setting.size > 1:  # its copy would pass for a replica
-        with pytest.raises(RuntimeError, match="get_model_state_dict"):
-            dcp.async_save(twins.model.state_dict(), checkpoint_id=setting.folder / "plain")
     with pytest.raises(RuntimeError, match="size mismatch"):
         twins.model.load_state_dict({**expected, "0.weight": torch.ones(48, 8)})
 
 
-def state_dict_still_holds_plain_shards(setting):
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def as_plain_shards(state):
+    """What the layers and their optimizers once saved."""
+    return through_a_file(torch.utils._pytree.tree_map(local, state))
+
+
+def saved_dtensors_and_plain_shards_load(setting):
     twins = Twins(setting)
-    state = twins.model.state_dict()
-    for name, parameter in twins.model.named_parameters():
-        assert type(state[name]) is torch.Tensor
-        assert state[name].size() == state[name].shape == parameter.shape
-        assert twins.model.state_dict()[name].size(0) == len(parameter)
-        assert state[name].data_ptr() == parameter.data_ptr()
-        assert twins.model.state_dict(keep_vars=True)[name] is parameter
-        assert not vars(parameter)
-    state["0.weight"].data = state["0.weight"].double()
-    torch.save(state, file := io.BytesIO())
-    assert b"fused_wgrad" not in file.getvalue()
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert loaded["0.weight"].dtype == FP64
-    erased(twins.model).load_state_dict(loaded)
-    assert_holds_its_shards(twins, twins.model)
-    gc.disable()
-    dropped = weakref.ref(state.pop("2.weight"))()
-    gc.enable()
-    assert dropped is None
+    for saved in (through_a_file, as_plain_shards):
+        for assign in (False, True):
+            model = erased(copy.deepcopy(twins.model))
+            model.load_state_dict(saved(twins.model.state_dict()), assign=assign)
+            assert_holds_its_shards(twins, model)
+    with pytest.raises(TypeError, match="expected a DTensor"):
+        model[0].weight = nn.Parameter(model[0].weight.to_local())
 
 
-def a_checkpoint_with_keys_for_each_rank_takes_detached_shards(setting):
+def optimizers_resume_from_plain_shards(setting):
+    def train(model, optimizer):
+        model(input).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for dtype, build in (
+        (FP32, torch.optim.AdamW),
+        (BF16, fw.AdamW),
+        (BF16, lambda parameters: fw.MasterWeights(torch.optim.AdamW(parameters))),
+    ):
+        twins = Twins(setting, dtype)
+        input, _ = twins.inputs()
+        models = twins.model, copy.deepcopy(twins.model)
+        first, second = (build(model.parameters()) for model in models)
+        for _ in range(2):  # torch's is seen at its first step, and at each load after that
+            train(models[0], first)
+            models[1].load_state_dict(as_plain_shards(models[0].state_dict()))
+            second.load_state_dict(as_plain_shards(first.state_dict()))
+            for model, optimizer in zip(models, (first, second), strict=True):
+                train(model, optimizer)
+            found, expected = (as_plain_shards(o.state_dict()["state"]) for o in (second, first))
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def a_checkpoint_with_keys_for_each_rank_takes_local_shards(setting):
     twins, key = Twins(setting), f"rank {setting.group.rank()}"
-    bare = {name: parameter.detach().clone() for name, parameter in twins.model.named_parameters()}
-    dcp.save({key: bare}, checkpoint_id=setting.folder)
-    state = erased(twins.model).state_dict()
-    if setting.size > 1:
-        with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
-            dcp.load({key: state}, checkpoint_id=setting.folder)
-    detached = {name: tensor.detach() for name, tensor in state.items()}
-    dcp.load({key: detached}, checkpoint_id=setting.folder)
+    dcp.save({key: as_plain_shards(twins.model.state_dict())}, checkpoint_id=setting.folder)
+    shards = {name: value.to_local() for name, value in erased(twins.model).state_dict().items()}
+    dcp.load({key: shards}, checkpoint_id=setting.folder)
     assert_holds_its_shards(twins, twins.model)
 
 
 def pruned_and_parametrized_shards_are_saved_whole(setting):
     twins = Twins(setting, FP64)
     mask = setting.signs(24, 8).abs()
-    for model, own in ((twins.model, setting.shard(mask)), (twins.whole, mask)):
+    split = DTensor.from_local(setting.shard(mask), twins.model[0].weight.device_mesh, [Shard(0)])
+    for model, own in ((twins.model, split), (twins.whole, mask)):
         prune.custom_from_mask(model[0], "weight", own)
         for name in ("weight", "bias"):
             parametrize.register_parametrization(model[2], name, nn.Hardtanh(-2, 2))
@@ -173,12 +191,12 @@ def training_resumes_on_another_number_of_ranks(setting):
     step(after, [second, unsplit])
     for name, parameter in after.model.named_parameters():
         expected = after.part(name, after.whole.get_parameter(name))
-        torch.testing.assert_close(parameter, expected, rtol=0, atol=1e-10)
+        torch.testing.assert_close(local(parameter), expected, rtol=0, atol=1e-10)
 
 
 def shards_that_fsdp_shards_again_are_saved_whole(setting):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    twins = Twins(replace(setting, group=mesh.get_group("tensor")), FP64)
+    twins = Twins(replace(setting, group=mesh.get_group("tensor")), FP64, outputs=6)
     model = fully_shard(twins.model, mesh=mesh["data"])
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
     expected, results = twins.whole.state_dict(), []
@@ -189,8 +207,20 @@ def shards_that_fsdp_shards_again_are_saved_whole(setting):
         dcp.load(state, checkpoint_id=setting.folder / name)
         model.load_state_dict(state)
         results.append(read_whole(setting.folder / name, expected))
+    # Plain shards were DTensors on FSDP2's mesh alone.
+    stored = {
+        name: DTensor.from_local(value.to_local().clone(), mesh["data"], [Shard(0)])
+        for name, value in model.state_dict().items()
+        if name != "2.bias"
+    }
+    erased(model).load_state_dict(stored | {"2.bias": expected["2.bias"]})
     full = StateDictOptions(full_state_dict=True)
+    results.append(get_model_state_dict(model, options=full))
     set_model_state_dict(erased(model), dict(expected), options=full)
+    twins.microbatch()
+    for name, parameter in model.named_parameters():
+        assert_exact(parameter.grad.full_tensor(), twins.whole.get_parameter(name).grad)
+    optimizer.zero_grad()
     model_state, optimizer_state = get_state_dict(model, optimizer)
     set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optimizer_state)
     results.append(get_model_state_dict(model, options=full))

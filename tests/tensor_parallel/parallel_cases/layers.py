@@ -23,7 +23,7 @@ from fused_wgrad._kernels import _wgrad
 from fused_wgrad._norms import _sharding, _tracking
 from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear, _streams
 
-from .setting import Twins, assert_exact
+from .setting import Twins, assert_exact, local
 from helpers import (
     BF16,
     FP32,
@@ -126,7 +126,7 @@ def autograd_grad_and_double_backward_match(setting):
             plain = torch.autograd.grad(model(input).square().sum(), wanted)
             graphed = torch.autograd.grad(model(input).square().sum(), wanted, create_graph=True)
             untouched += [parameter.grad is None for parameter in model.parameters()]
-            sum(gradient.square().sum() for gradient in graphed).backward()
+            sum(local(gradient).square().sum() for gradient in graphed).backward()
             firsts.append((plain, graphed))
         for ours, (grad_input, *others) in zip(*firsts, strict=True):
             names = dict(twins.model.named_parameters())
@@ -163,6 +163,69 @@ def clipping_uses_the_whole_models_norm(setting):
         twins.check(functools.partial(assert_matches, input_dtype=FP32))
 
 
+def torchs_clipping_uses_the_whole_models_norm(setting):
+    twins = Twins(setting, sequence_parallel=True)
+    twins.microbatch()
+    total, expected = (
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0) for model in (twins.model, twins.whole)
+    )
+    assert_norm(total.full_tensor(), expected)
+    twins.check(functools.partial(assert_matches, input_dtype=FP32))
+
+
+def a_main_grad_set_by_hand_gets_the_gradient(setting):
+    twins = Twins(setting, BF16)
+    for parameter in twins.model.parameters():
+        parameter.main_grad = torch.zeros_like(parameter, dtype=FP32)
+    with fw.report(twins.model) as report:
+        twins.microbatch()
+    with twins.model[0].weight.register_hook(lambda _: None):  # so that one part goes to .grad
+        twins.microbatch()
+    total = fw.clip_grad_norm_(twins.model.parameters(), math.inf)
+    twins.check()
+    assert_norm(total, twins.total_norm())
+    assert report.fused_share == 1
+
+
+def fp32_gradients_survive_a_move(setting):
+    twins = Twins(setting)
+    optimizer = fw.AdamW(twins.model.cpu().parameters())
+    twins.model.to(setting.device, BF16)
+    twins.dtype = BF16
+    twins.microbatch()
+    twins.check()
+    for parameter in optimizer.param_groups[0]["params"]:
+        assert (parameter.grad.dtype, parameter.device_mesh.device_type) == (FP32, setting.device)
+
+
+def the_gemms_own_sums_give_the_whole_norm(setting):
+    twins, norm_of = Twins(setting), _epilogue_sums.EpilogueSums.norm_of
+    used = []
+
+    def spy(*arguments):
+        used.append((norm := norm_of(*arguments)) is not None)
+        return norm
+
+    flat = fw.attach_main_grads(twins.model.parameters())
+    twins.microbatch()
+    twins.model.zero_grad()
+    twins.whole.zero_grad()
+    with (
+        mock.patch.object(_epilogue_sums.EpilogueSums, "norm_of", spy),
+        fw.track_norm(twins.model.parameters(), reread=False) as norm,
+    ):
+        twins.microbatch()
+    twins.check()
+    assert_norm(norm.per_parameter, twins.norms())
+    assert_norm(flat.norm(), exact_norm(local(p.grad) for p in twins.model.parameters()))
+    assert used == [True, False, True, False]
+
+
+class Clamped(nn.Module):
+    def forward(self, weight):
+        return weight.clamp(-2, 2)
+
+
 def shards_are_known_after_their_parameters_are_replaced(setting):
     def emptied(model):
         state = copy.deepcopy(model.state_dict())
@@ -175,7 +238,7 @@ def shards_are_known_after_their_parameters_are_replaced(setting):
 
     def parametrized(model):
         for layer, name in itertools.product(model[::2], ("weight", "bias")):
-            parametrize.register_parametrization(layer, name, nn.Hardtanh(-2, 2))
+            parametrize.register_parametrization(layer, name, Clamped())
         return model
 
     results = []
@@ -190,12 +253,11 @@ def shards_are_known_after_their_parameters_are_replaced(setting):
 
 def new_layers_have_distinct_shards_and_one_bias(setting):
     row = RowParallelLinear(400, 40, **setting.options, device=setting.device)
-    shards = [torch.empty_like(row.weight) for _ in range(setting.size)]
-    dist.all_gather(shards, row.weight.detach(), setting.group)
-    assert row.weight.shape == (40, 400 // setting.size)
+    assert row.weight.to_local().shape == (40, 400 // setting.size)
+    shards = row.weight.full_tensor().chunk(setting.size, 1)
     assert not any(torch.equal(*pair) for pair in itertools.combinations(shards, 2))
-    assert 0.049 < row.weight.abs().max() <= 0.05  # by the whole layer's fan-in
-    assert torch.equal(row.bias, torch.zeros(40, device=setting.device))
+    assert 0.049 < row.weight.to_local().abs().max() <= 0.05  # by the whole layer's fan-in
+    assert torch.equal(row.bias.to_local(), torch.zeros(40, device=setting.device))
 
 
 def overlap_takes_any_truth_value(setting):
@@ -276,10 +338,45 @@ def subgroups_work_beside_data_and_pipeline_parallelism(setting):
     assert_norm(both_stages.total, squares.sqrt())
     # A GEMM's own sum is trusted only where no ranks are left to average the gradient over.
     weight = stage.model[0].weight
-    assert _sharding.tensor_parallel_groups()[id(weight)] is inner
+    found = _sharding.tensor_parallel_groups()[id(weight)]
+    assert dist.get_process_group_ranks(found) == dist.get_process_group_ranks(inner)
     assert _tracking._stays_local(weight, outer, inner)
     assert not _tracking._stays_local(weight, None, inner)
     assert not _tracking._stays_local(twins.model[0].weight, outer, inner)
+
+
+def ddp_averages_shards_and_plain_parameters(setting):
+    inner, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    outer, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    everything = []
+    choices = {}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True}
+    for options, has_plain in itertools.product(choices, (False, True)):
+        torch.manual_seed(0)
+        twins = Twins(replace(setting, group=inner), BF16)
+        if has_plain:
+            for model, dtype in ((twins.model, BF16), (twins.whole, FP64)):
+                model.append(nn.PReLU(init=1.0, dtype=dtype))
+        if outer.rank():
+            nn.init.zeros_(twins.model[0].weight)  # until DDP brings the first replica's
+        fw.convert(twins.model, grad_dtype=FP32)
+        wrapped = DistributedDataParallel(twins.model, process_group=outer, **options)
+        torch.manual_seed(outer.rank())
+        for _ in range(2):
+            twins.model.zero_grad()
+            twins.whole.zero_grad()
+            with wrapped.no_sync():
+                twins.microbatch((4,), forward=wrapped)
+            unsynced = local(twins.model[2].bias.grad).clone(), twins.whole[2].bias.grad.clone()
+            twins.microbatch((4,), forward=wrapped)
+        twins.pairs.append(unsynced)
+        for parameter in twins.whole.parameters():
+            dist.all_reduce(parameter.grad.div_(2), group=outer)
+        everything.append(twins)
+    with pytest.raises(RuntimeError, match="even out the inputs"), wrapped.join():
+        twins.microbatch(forward=wrapped)
+    with pytest.raises(ValueError, match="hold different shards"):
+        DistributedDataParallel(twins.model)
+    check_all(everything)
 
 
 def the_example_learns(setting):

@@ -12,11 +12,12 @@ from fused_wgrad._build import _extension
 from fused_wgrad._kernels import _wgrad
 from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
+from .setting import local
 from helpers import BF16
 
 
 def assert_same_on_every_rank(setting, tensors):
-    mine = torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+    mine = torch.cat([local(tensor).detach().flatten().float() for tensor in tensors])
     first = mine.clone()
     dist.broadcast(first, group=setting.group, group_src=0)
     assert mine.abs().sum() > 0

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
@@ -36,8 +37,12 @@ class Setting:
         return torch.randint(-1, 2, shape).to(self.device, dtype)
 
 
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def assert_exact(actual, expected):
-    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(local(actual).double(), expected, rtol=0, atol=0)
 
 
 class Twins:
@@ -62,7 +67,8 @@ class Twins:
         return self.setting.shard(whole) if self.splits_tokens else whole
 
     def part(self, name, whole):
-        return whole if name == "2.bias" else self.setting.shard(whole, int(name == "2.weight"))
+        dim = {"0.weight": 0, "0.bias": 0, "2.weight": 1}.get(name)
+        return whole if dim is None else self.setting.shard(whole, dim)
 
     def inputs(self, leading=(12, 3), requires_grad=True):
         whole = self.setting.signs(*leading, 8)
@@ -93,4 +99,4 @@ class Twins:
 
     def check(self, compare=assert_exact):
         for actual, expected in (*self.pairs, *self.gradients()):
-            compare(actual.detach(), expected.detach())
+            compare(local(actual).detach(), expected.detach())

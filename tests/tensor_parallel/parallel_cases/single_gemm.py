@@ -75,7 +75,7 @@ def a_captured_single_gemm_replays_on_new_inputs(setting):
 def a_gpu_that_cannot_run_a_single_gemm_names_the_other_choices(setting):
     twins = Twins(setting, FP32, **OPTIONS)
     tokens, _ = twins.inputs()
-    features = tokens.new_ones(12, twins.model[2].weight.shape[1])
+    features = tokens.new_ones(12, twins.model[2].weight.to_local().shape[1])
     with mock.patch.object(_streams, "_fork", side_effect=AssertionError("a transfer started")):
         for layer, input in zip(twins.model[::2], (tokens, features), strict=True):
             with pytest.raises(RuntimeError, match="overlap=True and overlap=False run"):
