@@ -9,7 +9,7 @@ from .build_plain import command, compile_each, link
 
 
 def build_library(source: Path, folder: Path) -> Path:
-    toolchain, output = find_toolchain(), folder / f"{source.stem}.so"
+    toolchain, output = find_toolchain(target_architectures()), folder / f"{source.stem}.so"
     line = [*command(toolchain, target_architectures(), source), f"-I{_compile.CSRC}"]
     libraries = toolchain.libraries()
     # Named again, so that they are loaded with it even if it calls them only through dlsym.

@@ -42,7 +42,8 @@ def link(objects: Sequence[Path], libraries: Sequence[Path], output: Path, *flag
 
 
 def main(output: Path) -> None:
-    toolchain, architectures = find_toolchain(), target_architectures()
+    architectures = target_architectures()
+    toolchain = find_toolchain(architectures)
     sources = _compile.sources(toolchain.has_sm90(architectures))
     core = [source for source in sources if not _compile.includes_torch(source)]
     commands = [

@@ -63,7 +63,9 @@ def fingerprint(folder: Path | None = None) -> str:
     digest = hashlib.sha256(
         repr((versions, sysconfig.get_config_var("SOABI"), _user_flags())).encode()
     )
-    code = (path for path in (folder or CSRC).rglob("*") if path.suffix in (".cpp", ".cu", ".h", ".cuh"))
+    code = (
+        path for path in (folder or CSRC).rglob("*") if path.suffix in (".cpp", ".cu", ".h", ".cuh")
+    )
     recipe = (Path(__file__).with_name(name) for name in ("_compile.py", "_cuda.py", "_rocm.py"))
     for path in [*sorted(code), *recipe]:
         digest.update(path.name.encode() + path.read_bytes())
@@ -90,7 +92,7 @@ def build(architectures: Sequence[str], folder: Path | None = None) -> Path:
     """Returns the GPU extension for `architectures` in `folder`, compiling it if nobody has."""
     binary = (folder or cache_folder()) / f"{fingerprint()}_{'_'.join(architectures)}.so"
     if not binary.exists():
-        toolchain, what = find_toolchain(), f"for {', '.join(architectures)} and"
+        toolchain, what = find_toolchain(architectures), f"for {', '.join(architectures)} and"
         _build_once(binary, what, lambda work: compile_in(work, toolchain, architectures))
     return binary
 
@@ -108,7 +110,14 @@ def build_autograd() -> Path:
     """Returns the autograd extension in the cache, compiling it if nobody has."""
     binary, source = cache_folder() / _autograd_name(), CSRC / "autograd" / "module.cpp"
     if not binary.exists():
-        command = [host_compiler(), *flags(source), "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
+        command = [
+            host_compiler(),
+            *flags(source),
+            "-O2",
+            "-shared",
+            "-fPIC",
+            "-fvisibility=hidden",
+        ]
         command += [str(source), *_TORCH_LIBRARIES, "-o", "_C.so"]
         _build_once(binary, "its autograd extension for", lambda work: _run(command, work))
     return binary
@@ -122,7 +131,9 @@ def _build_once(binary: Path, what: str, compile: Callable[[Path], Path]) -> Non
         with FileLock(binary.with_suffix(".lock")):
             if binary.exists():
                 return
-            notice = f"compiling {what} torch {torch.__version__}, once; this takes a minute or more"
+            notice = (
+                f"compiling {what} torch {torch.__version__}, once; this takes a minute or more"
+            )
             print(f"fused_wgrad: {notice} ({folder})", file=sys.stderr, flush=True)
             for abandoned in folder.glob(f"{prefix}*"):
                 shutil.rmtree(abandoned, ignore_errors=True)

@@ -16,6 +16,12 @@ from ._host import BuildError, host_compiler, loaded_library
 
 HOPPER = "9.0"
 OLDEST_NVCC = "12.5"  # the first with cudaGetDriverEntryPointByVersion
+# The first nvcc that knows each architecture which that one does not.
+_FIRST_NVCC = {
+    **dict.fromkeys(["10.0", "10.1", "12.0"], "12.8"),
+    **dict.fromkeys(["10.3", "12.1"], "12.9"),
+    **dict.fromkeys(["8.8", "11.0"], "13.0"),
+}
 NVCC_WHEELS = "cuda-toolkit[nvcc,cccl,crt,nvvm]"  # the extra [nvcc]
 
 
@@ -79,9 +85,15 @@ def _version(name: str) -> tuple[int, ...]:
     return tuple(map(int, name.removesuffix("+PTX").split(".")))
 
 
-def find(wanted: str) -> Cuda:
+def find(wanted: str, architectures: Sequence[str]) -> Cuda:
     major = _version(wanted)[0]
-    least = max(OLDEST_NVCC, f"{major}.0", key=_version)
+    firsts = (_FIRST_NVCC.get(name.removesuffix("+PTX"), OLDEST_NVCC) for name in architectures)
+    least = max(OLDEST_NVCC, f"{major}.0", *firsts, key=_version)
+    if _version(least)[0] > major:
+        raise BuildError(
+            f"the architectures {', '.join(architectures)} need CUDA {least}, and torch is built "
+            f"for {wanted}. Install a newer build of torch."
+        )
     releases = {nvcc: release for nvcc in _nvcc_candidates() if (release := _release_of(nvcc))}
     usable = [
         nvcc for nvcc in releases if _version(least) <= _version(releases[nvcc]) < (major + 1,)

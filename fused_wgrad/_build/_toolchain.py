@@ -18,13 +18,16 @@ def _vendor() -> ModuleType:
     return _rocm if torch.version.hip else _cuda
 
 
-def find_toolchain() -> Toolchain:
+def find_toolchain(architectures: Sequence[str] = ()) -> Toolchain:
+    """One that knows `architectures`, or else the visible GPUs."""
     version = torch.version.hip or torch.version.cuda
     if version is None:
         raise BuildError(
             f"torch {torch.__version__} is not a CUDA or ROCm build. Install one that is."
         )
-    return _vendor().find(version)
+    if torch.version.hip:
+        return _rocm.find(version)
+    return _cuda.find(version, architectures or visible_architectures())
 
 
 def visible_architectures() -> list[str]:

@@ -166,6 +166,20 @@ def test_an_nvcc_that_is_too_old_is_refused_or_passed_over(toolkits, monkeypatch
     assert _toolchain.find_toolchain().compiler == newer
 
 
+@pytest.mark.parametrize("architecture", ["10.0", "12.0+PTX"])
+@pytest.mark.parametrize("wanted", ["12.6", "12.8"])
+def test_the_chosen_nvcc_knows_the_architecture(toolkits, monkeypatch, wanted, architecture):
+    monkeypatch.setattr(torch.version, "cuda", wanted)
+    older = toolkits("toolkit", "12.6")
+    with pytest.raises(BuildError, match=r"12\.8 or later.*\(12\.6\)"):
+        _toolchain.find_toolchain(["9.0", architecture])
+    newer = toolkits("site/nvidia/cu12", "12.9")
+    assert _toolchain.find_toolchain(["9.0", architecture]).compiler == newer
+    assert _toolchain.find_toolchain(["9.0"]).compiler == older
+    with pytest.raises(BuildError, match=r"11\.0 need CUDA 13\.0"):
+        _toolchain.find_toolchain(["11.0"])
+
+
 def test_ci_tests_the_oldest_torch_that_is_claimed():
     oldest = "{}.{}".format(*environment.OLDEST_TORCH)
     assert f'"torch>={oldest}"' in read("pyproject.toml")

@@ -38,7 +38,7 @@ def use(folder, patch=setattr):
         command=lambda *_: [str(folder / "compiler")], libraries=list, has_sm90=lambda _: False
     )
     patch(_compile, "CSRC", folder / "csrc")
-    patch(_compile, "find_toolchain", lambda: toolchain)
+    patch(_compile, "find_toolchain", lambda _: toolchain)
 
 
 def compilations(folder):
