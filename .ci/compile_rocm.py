@@ -64,6 +64,8 @@ def check(toolchain: _rocm.Rocm, sources: list[Path], work: Path, *, with_exampl
     contents = (work / "core.so").read_bytes()
     if missing := [name for name in ARCHITECTURES if f"amdhsa--{name}".encode() not in contents]:
         sys.exit(f"the core has no code for {missing}")
+    if b"hidden_hostcall_buffer" in contents:  # in a kernel's metadata
+        sys.exit("a kernel needs hostcall, which fails without PCIe atomics: drop assert or printf")
     wanted = subprocess.check_output(["nm", "-uC", work / "_C.so"], text=True)
     if stray := re.findall(r"U (fused_wgrad::.*|cuda[A-Z].*|cublas.*)", wanted):
         sys.exit(f"the extension needs {stray}")
