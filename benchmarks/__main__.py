@@ -46,6 +46,7 @@ SUITES: dict[str, Callable[[], list[Table]]] = {
     "heads": heads.run,
     "experts": experts.run,
     "fp8": fp8.run,
+    "portable": experts.run_portable,
     "dispatch": gemm.run_dispatch,
     "step": step.run,
     "stacks": stacks.run,

@@ -1,13 +1,16 @@
 """The weight gradients of a mixture of experts: bf16 into fp32."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import torch
 
 import fused_wgrad as fw
 
-from . import timing
+from . import timing, training
 from .table import Table
 
 # experts, out_features, in_features, tokens
@@ -17,6 +20,13 @@ WORKLOADS = [
     (128, 1536, 2048, 32768),
     (64, 1024, 2048, 32768),
 ]
+PORTABLE_WORKLOADS = [
+    (64, 2048, 2048, 16384),
+    (128, 1536, 2048, 16384),
+    (128, 1536, 2048, 65536),
+    (8, 14336, 4096, 8192),
+]
+_LABEL = "{} x {} x {}, {} tokens"
 
 
 def _counts(routing: str, experts: int, tokens: int) -> list[int]:
@@ -76,6 +86,58 @@ def _measure(
     return {"floor": floor} | timing.gpu_times(contenders, [main_grad], floor)
 
 
+def _measure_portable(
+    experts: int, out_features: int, in_features: int, tokens: int
+) -> dict[str, float]:
+    """Eagerly, since the loop reads the offsets on the host."""
+    input = torch.randn(tokens, in_features, dtype=torch.bfloat16, device="cuda")
+    grad_output = torch.randn(tokens, out_features, dtype=torch.bfloat16, device="cuda")
+    main_grad = torch.empty(experts, out_features, in_features, device="cuda")
+    offs = torch.tensor(_counts("uneven", experts, tokens), device="cuda").cumsum(0).int()
+    ours = partial(fw.grouped_wgrad_accumulate, input, grad_output, offs=offs)
+    contenders: dict[str, Callable[[torch.Tensor], object]] = {
+        "blaslt": partial(ours, backend="blaslt"),
+        "grouped": lambda target: target.add_(torch._grouped_mm(grad_output.T, input, offs)),
+        "auto": ours,
+        "portable": partial(ours, backend="portable"),
+    }
+    expected = torch.ones_like(main_grad)
+    ours(expected, backend="reference")
+    for name, run in contenders.items():
+        run(main_grad.fill_(1))
+        timing.check_close(name, main_grad, expected, 5e-3 if name == "grouped" else 1e-4)
+    return timing.wall_times(contenders, [main_grad], calls=4)
+
+
+def portable_gradients() -> Table:
+    rows = {_LABEL.format(*each): _measure_portable(*each) for each in PORTABLE_WORKLOADS}
+    title = "Experts on the portable back end"
+    return Table(title, "µs", rows, ours="portable", rivals=["blaslt | grouped"], by_row=True)
+
+
+def portable_step() -> Table:
+    """One model takes its steps on both back ends, in turns."""
+    name = "Qwen3-MoE, 3 layers"
+    model = fw.convert(training.new_model(training.MODELS[name]))
+    training.compile_blocks(model)
+    step = training.step_of(model, training.our_adamw(model))
+    batches = training.random_batches(model, 2048, 8)
+
+    def step_on(backend: str) -> None:
+        with mock.patch.dict(os.environ, FUSED_WGRAD_BACKEND=backend):
+            step(batches)
+
+    steps = {backend: partial(step_on, backend) for backend in ("auto", "portable")}
+    wall = timing.step_times(steps, rounds=7)
+    gpu = {backend: min(timing.kernel_ms(run, 2)) for backend, run in steps.items()}
+    title, rows = f"{name}, 2048 x 8, compiled, by back end", {"GPU time": gpu, "wall time": wall}
+    return Table(title, "ms", rows, ours="portable", rivals=["auto"], by_row=True)
+
+
+def run_portable() -> list[Table]:
+    return [portable_gradients(), portable_step()]
+
+
 def run() -> list[Table]:
     titles = {
         "uneven": "Experts, uneven routing",
@@ -86,7 +148,5 @@ def run() -> list[Table]:
     for routing, title in titles.items():
         tables.append(Table(title, "µs", rivals=["loop | grouped", "DeepGEMM"]))
         for workload in WORKLOADS:
-            tables[-1].rows["{} x {} x {}, {} tokens".format(*workload)] = _measure(
-                routing, *workload
-            )
+            tables[-1].rows[_LABEL.format(*workload)] = _measure(routing, *workload)
     return tables

@@ -27,6 +27,16 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable"))]
+)
+def experts_device(request, monkeypatch):
+    """`device`, and a GPU on the back end that all but Hopper get."""
+    if request.param == "portable":
+        monkeypatch.setenv("FUSED_WGRAD_BACKEND", "portable")
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_exact(request):
     torch.manual_seed(0)

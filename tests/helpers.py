@@ -32,7 +32,14 @@ ENGINES = [
     pytest.param(("cuda", "auto"), id="auto", marks=pytest.mark.gpu),
     pytest.param(("cuda", "blaslt"), id="blaslt", marks=pytest.mark.gpu),
 ]
+PORTABLE = pytest.param(("cuda", "portable"), id="portable", marks=pytest.mark.gpu)
 SM90 = pytest.param(("cuda", "sm90"), id="sm90", marks=pytest.mark.hopper)
+
+
+def on_both_gpu_backends(test):
+    """For a test of experts that takes `experts_device`, and needs a GPU."""
+    backends = pytest.mark.parametrize("experts_device", ["cuda", "portable"], indirect=True)
+    return pytest.mark.gpu(backends(test))
 
 
 def randn(*shape, dtype=FP32, device="cpu"):

@@ -1,6 +1,7 @@
 #include "bounds.h"
 
 #include <algorithm>
+#include <vector>
 
 namespace fused_wgrad {
 namespace {
@@ -16,24 +17,20 @@ struct Batch {
 };
 
 template <size_t kBytes>
-__global__ void store_batch(GPU_TABLE_PARAMETER Batch<kBytes> batch, int count, int64_t* bounds) {
+__global__ void store_batch(GPU_TABLE_PARAMETER Batch<kBytes> batch, int count, int64_t* to) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < count) bounds[i] = batch.values[i];
+  if (i < count) to[i] = batch.values[i];
 }
 
 template <size_t kBytes>
-void upload(const int64_t* offsets, int64_t count, int64_t limit, int64_t* bounds,
-            gpu::Stream stream) {
+void upload_batches(const int64_t* values, int64_t count, int64_t* to, gpu::Stream stream) {
   Batch<kBytes> batch;
-  int64_t previous = 0;
   for (int64_t first = 0; first < count; first += batch.kCapacity) {
     const int size = std::min(batch.kCapacity, count - first);
-    for (int i = 0; i < size; ++i) {
-      batch.values[i] = previous = std::clamp(offsets[first + i], previous, limit);
-    }
+    std::copy_n(values + first, size, batch.values);
     // Lanes read different parameters one after another, so spread them over many SMs.
     const unsigned blocks = ceil_div(size, gpu::kWarpSize);
-    store_batch<kBytes><<<blocks, gpu::kWarpSize, 0, stream>>>(batch, size, bounds + first);
+    store_batch<kBytes><<<blocks, gpu::kWarpSize, 0, stream>>>(batch, size, to + first);
     GPU_CHECK(GPU(GetLastError)());
   }
 }
@@ -69,13 +66,20 @@ __global__ __launch_bounds__(kThreads) void running_maximum(const int64_t* __res
 
 }  // namespace
 
+void upload(const int64_t* values, int64_t count, int64_t* destination, gpu::Stream stream) {
+  constexpr size_t kSmall = 4096;
+  const auto send = count <= Batch<kSmall>::kCapacity ? upload_batches<kSmall>
+                                                      : upload_batches<gpu::kMaxParameterBytes>;
+  send(values, count, destination, stream);
+}
+
 Scratch bounds_from_host(const int64_t* offsets, int64_t count, int64_t limit,
                          const Context& context) {
-  constexpr size_t kSmall = 4096;
+  std::vector<int64_t> clamped(offsets, offsets + count);
+  int64_t previous = 0;
+  for (int64_t& offset : clamped) offset = previous = std::clamp(offset, previous, limit);
   Scratch bounds = context.allocate(count * sizeof(int64_t));
-  const auto send = count <= Batch<kSmall>::kCapacity ? upload<kSmall>  //
-                                                      : upload<gpu::kMaxParameterBytes>;
-  send(offsets, count, limit, static_cast<int64_t*>(bounds.get()), context.stream);
+  upload(clamped.data(), count, static_cast<int64_t*>(bounds.get()), context.stream);
   return bounds;
 }
 

@@ -2,6 +2,7 @@
 #include "wgrad.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <array>
@@ -10,12 +11,19 @@
 #include <string_view>
 #include <vector>
 
+#include "../core/bounds.h"
+
 namespace fused_wgrad {
 namespace {
 
 // Ranks that compute the same gradient must choose the same kernel, which timing does not promise.
 std::atomic<bool> tunes_only_on_request{false};
 thread_local bool tuning_is_requested = false;
+
+std::string_view chosen_backend() {
+  const char* chosen = std::getenv("FUSED_WGRAD_BACKEND");
+  return chosen && *chosen ? chosen : "auto";
+}
 
 WgradProblem with_tuning_rule(WgradProblem problem) {
   problem.deterministic |= tunes_only_on_request && !tuning_is_requested;
@@ -52,6 +60,7 @@ Outcome try_wgrad(const Tensor& input, const Tensor& grad_output, const Tensor& 
                   const MaybeTensor& bias_grad, const MaybeTensor& sq_norm, bool overwrite,
                   Backend backend, int sm_margin) {
   if (!backend_is_default()) return Outcome::kUnsupported;
+  if (backend == Backend::kAuto && chosen_backend() == "portable") backend = Backend::kBlasLt;
   constexpr size_t kOutputs = 3;
   const std::array all{&main_grad, bias_grad ? &*bias_grad : nullptr, sq_norm ? &*sq_norm : nullptr,
                        &input, &grad_output};
@@ -123,16 +132,20 @@ bool bound_grouped_wgrad(const Tensor& input, const Tensor& grad_output,
   return true;
 }
 
+Tensor bound_upload(const std::vector<int64_t>& values, c10::Device device) {
+  const int64_t count = values.size();
+  Tensor uploaded = at::empty({count}, at::dtype(at::kLong).device(device));
+  upload(values.data(), count, uploaded.data_ptr<int64_t>(), Call(device).context.stream);
+  return uploaded;
+}
+
 }  // namespace
 
 bool is_dense_on_gpu(const Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) && fills_gpu_memory(tensor);
 }
 
-bool backend_is_default() {
-  const char* chosen = std::getenv("FUSED_WGRAD_BACKEND");
-  return !chosen || !*chosen || std::string_view(chosen) == "auto";
-}
+bool backend_is_default() { return chosen_backend() == "auto" || chosen_backend() == "portable"; }
 
 Launched wgrad_for_autograd(const Tensor& input, const Tensor& grad_output, const Tensor& gradient,
                             const MaybeTensor& bias_grad, bool overwrite) {
@@ -144,7 +157,7 @@ Launched wgrad_for_autograd(const Tensor& input, const Tensor& grad_output, cons
 
 bool grouped_wgrad_for_autograd(const Tensor& input, const Tensor& grad_output,
                                 const Tensor& gradients, const Tensor& ends, bool overwrite) {
-  return backend_is_default() && is_dense_on_gpu(gradients) && gradients.is_contiguous() &&
+  return chosen_backend() == "auto" && is_dense_on_gpu(gradients) && gradients.is_contiguous() &&
          ends.is_contiguous() &&
          bound_grouped_wgrad(input, grad_output, {gradients}, ends, std::nullopt, overwrite, 0);
 }
@@ -153,6 +166,7 @@ void bind_wgrad(py::module_& module) {
   module.def("wgrad", torch::wrap_pybind_function(bound_wgrad));
   module.def("try_wgrad", torch::wrap_pybind_function(bound_try_wgrad));
   module.def("grouped_wgrad", torch::wrap_pybind_function(bound_grouped_wgrad));
+  module.def("upload", torch::wrap_pybind_function(bound_upload));
   module.def("tune_only_on_request", [] { tunes_only_on_request = true; });
   module.def("request_tuning", [](bool requested) { tuning_is_requested = requested; });
 }

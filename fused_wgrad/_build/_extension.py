@@ -15,7 +15,7 @@ from . import _compile
 from ._host import BuildError
 from ._toolchain import first_use_architectures, visible_architectures
 
-BACKENDS = ("auto", "blaslt", "sm90", "reference")  # in the order of the core's enum
+BACKENDS = ("auto", "blaslt", "sm90", "portable", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -27,8 +27,10 @@ _settings: list[Callable[[ModuleType], None]] = []
 
 def default_backend() -> str:
     name = os.environ.get("FUSED_WGRAD_BACKEND") or "auto"
-    if name not in ("auto", "blaslt", "reference"):  # sm90 does not suit every layer
-        raise ValueError(f"FUSED_WGRAD_BACKEND is {name!r}: expected auto, blaslt or reference")
+    if name not in BACKENDS or name == "sm90":  # which does not suit every layer
+        raise ValueError(
+            f"FUSED_WGRAD_BACKEND is {name!r}: expected auto, portable, blaslt or reference"
+        )
     return name
 
 

@@ -22,6 +22,7 @@ from .._kernels._cross_entropy import Formula
 from .._kernels._grouped import grouped_wgrad_accumulate
 from .._kernels._norm import l2_norm, list_norms, segment_l2_norm
 from .._kernels._wgrad import wgrad_accumulate
+from .._layers._grouped_linear import grouped_linear
 from .._layers._loss import linear_cross_entropy, logits_loss
 from .._norms._clip import clip_grad_norm_
 from .._optim import AdamW
@@ -113,6 +114,19 @@ def _grouped(device: str, ends: Sequence[int] = (100, 100, 357, 600)) -> Results
     offs = torch.tensor(ends, dtype=torch.int32, device=device)
     grouped_wgrad_accumulate(input, grad_output, main_grad, offs)
     return [(main_grad, expected)]
+
+
+def _experts(device: str, dtype: str) -> Results:
+    """Odd sizes, which take the portable kernels on every GPU."""
+    ends, shapes = (100, 100, 357), ((357, 137), (3, 75, 137), (3, 75))
+    ours = [_random(device, DTYPES[dtype], *shape).requires_grad_() for shape in shapes]
+    wide = input, weight, bias = [_exact(each.detach()).requires_grad_() for each in ours]
+    output = grouped_linear(ours[0], ours[1], torch.tensor(ends, device=device), ours[2])
+    expected = torch.cat(list(map(F.linear, input.tensor_split(ends), weight, bias)))
+    grad_output = _random(device, output.dtype, *output.shape)
+    torch.autograd.backward([output, expected], [grad_output, _exact(grad_output)])
+    gradients = zip(map(_gradient, ours), map(_gradient, wide), strict=True)
+    return [(output.detach(), expected.detach()), *gradients]
 
 
 def _mixed_list(
@@ -273,6 +287,8 @@ def cases(device: str) -> Iterator[tuple[str, Case]]:
     # On Hopper a group's last step starts before its tensor map, by each distance from 0 to 31.
     yield "grouped GEMM, every end", partial(_grouped, ends=list(accumulate(range(1, 66))))
     yield "grouped GEMM, one long", partial(_grouped, ends=(7, 9000))
+    for name in DTYPES:
+        yield f"experts, {name}", partial(_experts, dtype=name)
     yield "norm, mixed dtypes", _norm
     yield "norm, 3000 tensors", partial(_norm, many=True)
     yield "norm, largest value", _largest

@@ -42,8 +42,8 @@ def _backend(architectures: list[str], is_built: bool, can_build: bool) -> str:
         return "reference (plain PyTorch), because torch sees no GPU"
     if not (is_built or can_build):
         return "none: GPU calls will raise, because the extension is not built and cannot be"
-    if chosen == "blaslt":
-        backend = "blaslt, because FUSED_WGRAD_BACKEND=blaslt"
+    if chosen != "auto":
+        backend = f"{chosen}, because FUSED_WGRAD_BACKEND={chosen}"
     elif HOPPER in architectures:
         backend = "sm90 for the shapes where it is faster and blaslt for the rest, on a Hopper GPU"
     else:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._build import _extension
-from . import _checks, _norm, _reference, _wgrad
+from . import _checks, _norm, _portable, _reference, _wgrad
 
 
 def grouped_wgrad_accumulate(
@@ -21,12 +21,12 @@ def grouped_wgrad_accumulate(
     backend: str = "auto",
     sm_margin: int = 0,
 ) -> None:
-    """`wgrad_accumulate` for each group of consecutive tokens. On Hopper, one GEMM does them all.
+    """`wgrad_accumulate` for each group of consecutive tokens. On a GPU, one GEMM does them all.
 
     Args:
         main_grad: `(groups, out_features, in_features)`, or a list of one matrix for each group.
         offs: each group's end row. Rows past the last are ignored. Offsets on the host are checked.
-            On the GPU they are clamped, and only the Hopper kernel reads them without a wait.
+            On the GPU they are clamped, and read there.
         sq_norm: fp32, one element for each group.
     """
     if _extension.is_traced(input):
@@ -93,18 +93,24 @@ def _run(
     backend: str = "auto",
     sm_margin: int = 0,
 ) -> bool:
-    """Returns whether one launch of the Hopper kernel did it all, and so has set `sq_norm`."""
+    """Returns whether a grouped kernel did it all, and so has set `sq_norm`."""
     gradients = [main_grad] if isinstance(main_grad, Tensor) else list(main_grad)
-    kernel = _wgrad.choose_kernel(input, grad_output, gradients[0], backend)
-    if kernel is not None and _extension.BACKENDS[kernel] != "blaslt":
+    wanted = _extension.default_backend() if backend == "auto" else backend
+    operands = input, grad_output, gradients[0]
+    if wanted in ("auto", "sm90") and _wgrad.choose_kernel(*operands, backend) is not None:
         alike = len({(type(each), each.dtype, each.stride()) for each in gradients}) == 1
         if alike and _extension.load().grouped_wgrad(
             input, grad_output, gradients, offs, sq_norm, bool(overwrite), sm_margin
         ):
             return True
         if backend == "sm90":
-            raise _wgrad.refusal(backend, input, grad_output, gradients[0])
+            raise _wgrad.refusal(backend, *operands)
     input, grad_output = _reference.as_rows(input), _reference.as_rows(grad_output)
+    if _portable.takes(wanted, input, grad_output, *gradients):
+        _portable.wgrad(input, grad_output, main_grad, offs, overwrite, sq_norm)
+        return True
+    if backend == "portable":
+        raise _wgrad.refusal(backend, *operands, _portable.NEEDS)
     for group, rows in enumerate(group_rows(offs, len(input))):
         operands = input[rows], grad_output[rows], main_grad[group]
         _wgrad.accumulate(*operands, None, None, overwrite, backend, sm_margin)
@@ -118,7 +124,7 @@ def group_rows(offs: Tensor, tokens: int) -> list[slice]:
     if offs.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "offs is on the GPU, and this call must read it on the host, which graph capture "
-            f"forbids. To do without, it needs {_wgrad.SM90_NEEDS}."
+            f"forbids. To do without, it needs the default back end, and {_portable.NEEDS}."
         )
     return [slice(*pair) for pair in pairwise([0, *_reference.clamped(offs, tokens).tolist()])]
 
@@ -132,7 +138,7 @@ def accumulate(
     sq_norm: Tensor | None = None,
 ) -> bool:
     """For a layer's backward. Sets `sq_norm` only if the GEMM can, and returns whether it did."""
-    # A copy costs less than reading the offsets on the host.
+    # The fastest kernels need aligned rows, and repay a copy.
     input, grad_output = _reference.packed(input), _reference.packed(grad_output)
     shape = len(offs), grad_output.shape[1], input.shape[1]
     _checks.check_gradient("main_grad", main_grad, shape, input)

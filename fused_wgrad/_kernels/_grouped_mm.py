@@ -1,26 +1,20 @@
 """Each group of rows times its own matrix: the forward of experts, and their input's gradient."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._build import _extension
-from . import _checks, _grouped, _reference, _rows
+from . import _checks, _grouped, _portable, _reference, _rows
 
 
-@functools.cache
-def cuda_generation(device: torch.device) -> int | None:
-    """A GPU's major compute capability, such as 9 for Hopper. None under ROCm."""
-    return None if torch.version.cuda is None else torch.cuda.get_device_capability(device)[0]
-
-
-def stays_on_device(rows: Tensor, matrices: Tensor, offs: Tensor) -> bool:
+def suits_torch(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None) -> bool:
     """Whether torch has a kernel for these that reads the offsets on the GPU."""
     return (
         offs.is_cuda
-        and cuda_generation(rows.device) in (9, 10)
+        and bias is None
+        and _portable.cuda_generation(rows.device) in (9, 10)
+        and _extension.default_backend() != "portable"
         and rows.dtype == matrices.dtype == torch.bfloat16
         and 0 < rows.shape[0] < 2**31
         and matrices.shape[0] < 1024
@@ -37,9 +31,11 @@ def group_of_each_row(offs: Tensor, rows: Tensor) -> Tensor:
 
 
 def safe_offsets(offs: Tensor, rows: Tensor) -> Tensor:
-    """Torch's kernel trusts its offsets, and takes int32. Those on the host have been checked."""
+    """The kernels trust their offsets, and torch's takes int32. The host's have been checked."""
     count = rows.shape[0]
-    return _reference.clamped(offs, count).int() if offs.is_cuda and count < 2**31 else offs
+    if not offs.is_cuda:
+        return offs
+    return _reference.clamped(offs, count).to(torch.int32 if count < 2**31 else torch.int64)
 
 
 def checked_safe_offsets(offs: Tensor, rows: Tensor) -> Tensor:
@@ -48,16 +44,23 @@ def checked_safe_offsets(offs: Tensor, rows: Tensor) -> Tensor:
 
 def multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
     """For plain tensors of one dtype, and `safe_offsets`. Rows past the last offset give zeros."""
-    if _extension.is_traced(rows):
+    # A dispatch mode, such as selective checkpointing's, would not see a Triton kernel either.
+    is_watched = internals.dispatch_mode_count() and rows.is_cuda
+    if _extension.is_traced(rows) or (is_watched and not suits_torch(rows, matrices, offs, bias)):
         return torch.ops.fused_wgrad.grouped_mm(rows, matrices, offs, bias)
-    if not stays_on_device(rows, matrices, offs):
-        return multiply_each(rows, matrices, offs, bias)
-    result = internals.grouped_mm(_reference.packed(rows), matrices, offs)
-    if bias is not None:
-        result += bias.index_select(0, group_of_each_row(offs, rows).clamp_(max=len(bias) - 1))
-    if _extension.serves(result) and not internals.dispatch_mode_count():
+    return launch(rows, matrices, offs, bias)
+
+
+def launch(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+    """`multiply`, on real tensors."""
+    if suits_torch(rows, matrices, offs, bias):
+        result = internals.grouped_mm(_reference.packed(rows), matrices, offs)
+        if internals.dispatch_mode_count():
+            return result.masked_fill((group_of_each_row(offs, rows) == len(offs))[:, None], 0)
         return _rows.zero_rows_past(result, offs)  # which torch leaves unwritten
-    return result.masked_fill((group_of_each_row(offs, rows) == len(offs))[:, None], 0)
+    if _portable.takes(_extension.default_backend(), rows, matrices):
+        return _portable.multiply(rows, matrices, offs, bias)
+    return multiply_each(rows, matrices, offs, bias)
 
 
 def multiply_each(

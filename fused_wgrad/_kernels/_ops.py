@@ -55,7 +55,8 @@ def _grouped_wgrad_accumulate(
 
 @custom_op("fused_wgrad::grouped_mm", mutates_args=())
 def _multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
-    return _grouped_mm.multiply(rows, matrices, _grouped_mm.checked_safe_offsets(offs, rows), bias)
+    offs = _grouped_mm.checked_safe_offsets(offs, rows)
+    return _grouped_mm.launch(rows, matrices, offs, bias)
 
 
 @_multiply.register_fake

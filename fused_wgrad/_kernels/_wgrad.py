@@ -11,7 +11,8 @@ from .._torch_internals import is_zero_tensor
 from . import _checks, _norm, _reference
 
 _UNSUPPORTED, _PRODUCT_ONLY, _WITH_EXTRAS = range(3)  # the core's Outcome
-_CORE_BACKENDS = _extension.BACKENDS[:-1]
+# The core's Backend. For one gradient, the portable kernel is the library's.
+_CORE_BACKENDS = {"auto": 0, "blaslt": 1, "portable": 1, "sm90": 2}
 
 SM90_NEEDS = (
     "a Hopper GPU, bf16 or fp16 inputs, an fp32 main_grad, and in all three contiguous rows that "
@@ -39,7 +40,8 @@ def wgrad_accumulate(
         overwrite: replace `main_grad` and `bias_grad` without reading them.
         bias_grad: `(out_features,)`; the column sums of `grad_output` are added to it.
         sq_norm: one fp32 element; set to the sum of squares of the updated `main_grad`.
-        backend: `"auto"`, `"blaslt"`, `"sm90"` or `"reference"`. A named one runs or raises.
+        backend: `"auto"`, `"blaslt"`, `"sm90"`, `"reference"`, or `"portable"` for what a GPU
+            other than Hopper gets. A named one runs or raises.
         sm_margin: how many SMs to leave free, for communication.
     """
     if _extension.is_traced(input):
@@ -69,8 +71,9 @@ def accumulate(
     operands, overwrite = (input, grad_output, main_grad), bool(overwrite)
     outcome, fused_bias = _UNSUPPORTED, bias_grad
     module = _extension.if_loaded()
-    if module is not None and backend in _CORE_BACKENDS and _checks.is_sm_margin(sm_margin):
-        chosen = _CORE_BACKENDS.index(backend)
+    is_named = type(backend) is str and backend in _CORE_BACKENDS
+    if module is not None and is_named and _checks.is_sm_margin(sm_margin):
+        chosen = _CORE_BACKENDS[backend]
         outcome = module.try_wgrad(*operands, bias_grad, sq_norm, overwrite, chosen, sm_margin)
     if outcome == _UNSUPPORTED:
         _checks.check_wgrad(*operands, bias_grad, sq_norm, backend, sm_margin)
@@ -113,11 +116,17 @@ def choose_kernel(
     # Autograd passes some gradients, such as sgn's, as zeros that have no memory behind them.
     if is_zero_tensor(input) or is_zero_tensor(grad_output):
         return None
-    return _extension.BACKENDS.index(wanted)
+    return _CORE_BACKENDS[wanted]
 
 
-def refusal(backend: str, input: Tensor, grad_output: Tensor, main_grad: Tensor) -> RuntimeError:
-    needs = SM90_NEEDS if backend == "sm90" else "fp32, fp16 or bf16 GPU tensors, and an algorithm"
+def refusal(
+    backend: str,
+    input: Tensor,
+    grad_output: Tensor,
+    main_grad: Tensor,
+    needs: str = "fp32, fp16 or bf16 GPU tensors, and an algorithm",
+) -> RuntimeError:
+    needs = SM90_NEEDS if backend == "sm90" else needs
     named = {"input": input, "grad_output": grad_output, "main_grad": main_grad}
     seen = "; ".join(
         f"{name} is {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}, with strides "

@@ -138,10 +138,8 @@ def grouped_affine(
         fuses = fuse_compiled and is_compiled_call(input, weight, bias)
         return _compiled_grouped_linear(input, weight, offs, bias, transposed, fuses)
     if is_plain_call(input, weight, bias):
-        module = (
-            _autograd.module if bias is None and compute_dtype(weight) is weight.dtype else None
-        )
-        if module and _grouped_mm.stays_on_device(input, weight, offs):
+        module = _autograd.module if compute_dtype(weight) is weight.dtype else None
+        if module and _grouped_mm.suits_torch(input, weight, offs, bias):
             output = module.try_grouped_linear(input, weight, offs, transposed)
             if output is not None:
                 return output
@@ -237,13 +235,7 @@ def _gradients(
                 torch.sum(sums, 0, out=sq_norm)
             return has_sums
 
-        # The Hopper kernel writes only fp32, and going through that saves a wait for the offsets.
-        in_fp32 = (
-            offs.is_cuda
-            and grad_output.dtype is torch.bfloat16
-            and _grouped_mm.cuda_generation(offs.device) == 9
-        )
-        with Destination(weight, grad_output, in_fp32=in_fp32) as to:
+        with Destination(weight, grad_output) as to:
             to.add_with(kernel, lambda dtype: _grouped_mm.products(*factors, offs, dtype))
         grad_weight = to.result
     if bias is not None:

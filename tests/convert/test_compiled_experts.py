@@ -11,7 +11,8 @@ import fused_wgrad as fw
 transformers = pytest.importorskip("transformers")
 
 
-def test_compiled_experts_take_any_number_of_tokens_under_checkpointing(device):
+def test_compiled_experts_take_any_number_of_tokens_under_checkpointing(experts_device):
+    device = experts_device
     stock = small_model("mixtral", device, num_hidden_layers=1, output_router_logits=False)
     fused = fw.convert(copy.deepcopy(stock), fuse_loss=True)
     fused.gradient_checkpointing_enable()

@@ -9,9 +9,14 @@ from torch import nn
 
 import fused_wgrad as fw
 
-from helpers import BF16, FP32, no_host_sync, randn, relative_error
+from helpers import BF16, FP32, no_host_sync, on_both_gpu_backends, randn, relative_error
 
 transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def device(experts_device):
+    return experts_device
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -73,9 +78,9 @@ def test_experts_without_a_gate(device):
     assert relative_error(fused.up_proj.grad, stock.up_proj.grad) < 1e-5
 
 
-@pytest.mark.hopper
+@on_both_gpu_backends
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
-def test_experts_need_no_host_sync(name):
+def test_experts_need_no_host_sync(device, name):
     experts, tokens, choices, shares = experts_and_routing(name, "cuda")
     fw.convert(experts)
     with no_host_sync():

@@ -10,7 +10,7 @@ import torch
 
 import fused_wgrad as fw
 
-from helpers import BF16, ENGINES, FP16, FP32, SM90, laid_out
+from helpers import BF16, ENGINES, FP16, FP32, PORTABLE, SM90, laid_out
 
 SHAPES = [(16, 4096), (4096, 16), (768, 768), (1024, 1024), (64, 2048), (2304, 768), (320, 1280)]
 MOST_TOKENS = 17000
@@ -84,7 +84,7 @@ def test_odd_sizes_and_layouts(engine, shape, layout):
         assert main_grad.eq(tokens).all(), tokens
 
 
-@pytest.mark.parametrize("engine", [*ENGINES, SM90])
+@pytest.mark.parametrize("engine", [*ENGINES, PORTABLE, SM90])
 @pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
 def test_groups(engine, shape):
     device, backend = engine

@@ -1,5 +1,6 @@
 """grouped_wgrad_accumulate and GroupedLinear against fp64."""
 
+import os
 import random
 from itertools import accumulate, pairwise
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import fused_wgrad as fw
+from fused_wgrad._kernels import _grouped
 
 from helpers import (
     BF16,
@@ -14,6 +16,8 @@ from helpers import (
     FP16,
     FP32,
     FP64,
+    LAYOUTS,
+    PORTABLE,
     SM90,
     assert_guards_intact,
     assert_matches,
@@ -22,13 +26,26 @@ from helpers import (
     kernels_launched,
     laid_out,
     no_host_sync,
+    on_both_gpu_backends,
     operands,
     product,
     randn,
     relative_error,
 )
 
-any_engine = pytest.mark.parametrize("engine", [*ENGINES, SM90])
+any_engine = pytest.mark.parametrize("engine", [*ENGINES, PORTABLE, SM90])
+
+
+@pytest.fixture
+def device(experts_device):
+    return experts_device
+
+
+@pytest.fixture
+def no_loop(monkeypatch, device):
+    """On a GPU, and in Triton's interpreter, the offsets must not be read on the host."""
+    if device == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        monkeypatch.delattr(_grouped, "group_rows")
 
 
 def products(input, grad_output, ends):
@@ -107,13 +124,52 @@ def test_a_nan_stays_in_its_own_group(engine):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
-def test_odd_sizes_and_a_strided_sq_norm(device, dtype):
+def test_odd_sizes_and_a_strided_sq_norm(device, no_loop, dtype):
     input, grad_output, main_grad, ends = problem([5, 0, 33], 13, 7, device, dtype)
     check(input, grad_output, main_grad, ends, torch.tensor(ends, device=device))
     sq_norm = torch.zeros(3, 2, device=device)
     fw.grouped_wgrad_accumulate(input, grad_output, main_grad, ends, sq_norm=sq_norm[:, 0])
     assert_norm(sq_norm[:, 0], main_grad.double().square().sum((1, 2)))
     assert not sq_norm[:, 1].any()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_any_layout(device, no_loop, layout):
+    input, grad_output, main_grad, ends = problem([70, 0, 3], 24, 72, device)
+    input, grad_output = laid_out(input, layout), laid_out(grad_output, layout)
+    gradients = [laid_out(gradient, layout) for gradient in main_grad]
+    check(input, grad_output, gradients, ends, ends)
+    for gradient in gradients:
+        assert_guards_intact(gradient)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_list_may_mix_layouts_and_dtypes(device, no_loop, overwrite):
+    input, grad_output, main_grad, ends = problem([70, 9, 0, 3], 16, 32, device)
+    gradients = [main_grad[0], main_grad[1].bfloat16(), main_grad[2].T.contiguous().T, main_grad[3]]
+    version = gradients[1]._version
+    check(input, grad_output, gradients, ends, ends, overwrite)
+    assert gradients[1]._version > version
+
+
+def test_a_transposed_stack_of_many_tiles(device, no_loop):
+    """Nine rows of tiles are more than one band."""
+    input, grad_output, main_grad, ends = problem([5, 2], 136, 1040, device)
+    check(input, grad_output, main_grad.mT.contiguous().mT, ends, ends)
+
+
+def test_lazy_signs_and_zeros(device, no_loop):
+    input, grad_output, main_grad, ends = problem([5, 20], 16, 32, device)
+    check(torch._neg_view(input), grad_output, main_grad, ends, ends)
+    zeros = torch._efficientzerotensor(grad_output.shape, dtype=BF16, device=device)
+    fw.grouped_wgrad_accumulate(input, zeros, main_grad, ends, overwrite=True)
+    assert not main_grad.any()
+
+
+def test_the_portable_back_end_runs_or_raises(device):
+    input, grad_output, main_grad, ends = problem([4, 4], 16, 8, device, FP64)
+    with pytest.raises(RuntimeError, match="backend='portable' cannot run"):
+        fw.grouped_wgrad_accumulate(input, grad_output, main_grad, ends, backend="portable")
 
 
 @pytest.mark.parametrize(
@@ -139,14 +195,12 @@ def test_wrong_argument_raises_before_writing(device, message, change):
     assert torch.equal(main_grad, before)
 
 
-SANITIZED_SM90 = pytest.param(*SM90.values, marks=[*SM90.marks, pytest.mark.sanitize], id=SM90.id)
+def sanitized(engine):
+    return pytest.param(*engine.values, marks=[*engine.marks, pytest.mark.sanitize], id=engine.id)
 
 
 # racecheck crashes in the cuBLAS kernel for this shape, as it does under a bare torch.addmm.
-@pytest.mark.parametrize(
-    "engine",
-    [ENGINES[3], SANITIZED_SM90],
-)
+@pytest.mark.parametrize("engine", [ENGINES[3], sanitized(PORTABLE), sanitized(SM90)])
 def test_bad_device_offsets_are_clamped(engine):
     device, backend = engine
     input, grad_output, _ = operands(2300, 72, 136, device)
@@ -155,18 +209,28 @@ def test_bad_device_offsets_are_clamped(engine):
     check(input, grad_output, randn(6, 72, 136, device=device), ends, offs, backend=backend)
 
 
-@pytest.mark.hopper
-def test_one_gemm_whose_graph_follows_new_routing_with_the_same_bits():
+def test_an_offset_clamps_those_that_come_hundreds_later(device, no_loop):
+    """Below the checks, which refuse such offsets on the host."""
+    input, grad_output, _ = operands(30, 8, 8, device)
+    offs = torch.tensor([-5, 20, *[7] * 260, 2**40, 3], device=device)
+    main_grad = torch.zeros(len(offs), 8, 8, device=device)
+    _grouped._run(input, grad_output, main_grad, offs, False, None)
+    assert_matches(main_grad, products(input, grad_output, [0, *[20] * 261, 30, 30]))
+
+
+@pytest.mark.parametrize("engine", [PORTABLE, SM90])
+def test_one_gemm_whose_graph_follows_new_routing_with_the_same_bits(engine):
     input, grad_output, _ = operands(6000, 520, 264, "cuda")
     main_grad, sq_norm = torch.zeros(4, 520, 264, device="cuda"), torch.zeros(4, device="cuda")
     offs = torch.zeros(4, dtype=torch.int32, device="cuda")
 
     def run():
         fw.grouped_wgrad_accumulate(
-            input, grad_output, main_grad, offs, overwrite=True, sq_norm=sq_norm
+            input, grad_output, main_grad, offs, overwrite=True, sq_norm=sq_norm, backend=engine[1]
         )
 
-    assert sum("sm90::gemm" in name for name in kernels_launched(run)) == 1
+    kernel = "sm90::gemm" if engine[1] == "sm90" else "grouped_wgrad"
+    assert sum(kernel in name for name in kernels_launched(run)) == 1
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
@@ -181,6 +245,34 @@ def test_one_gemm_whose_graph_follows_new_routing_with_the_same_bits():
             assert torch.equal(sq_norm, first[1])
 
 
+@on_both_gpu_backends
+def test_a_graph_keeps_a_list_and_offsets_from_the_host(device):
+    input, grad_output, main_grad, ends = problem([70, 0, 3], 16, 32, device)
+    expected = main_grad + 2 * products(input, grad_output, ends)
+    gradients, graph = list(main_grad), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        fw.grouped_wgrad_accumulate(input, grad_output, gradients, ends)
+    graph.replay()
+    graph.replay()
+    assert_matches(main_grad, expected)
+
+
+@pytest.mark.huge
+def test_past_two_billion_elements():
+    """In the gradients, the weights and the rows. Only the last group has tokens that count."""
+    groups, tokens, width = 130, 2**19 + 64, 4096
+    input = torch.zeros(tokens, width, dtype=BF16, device="cuda")
+    last = input[-70:].normal_()
+    offs = torch.linspace(0, tokens - 70, groups - 1, dtype=FP64).long().tolist()
+    offs = torch.tensor([*offs, tokens], device="cuda")
+    main_grad = input.new_empty(groups, width, width)
+    fw.grouped_wgrad_accumulate(input, input, main_grad, offs, overwrite=True, backend="portable")
+    assert_matches(main_grad[-1], product(last, last))
+    output = fw.grouped_linear(input, main_grad, offs, input[:groups])
+    assert relative_error(output[-70:], last.double() @ main_grad[-1].double().T) < 2**-8
+    assert not main_grad[:-1].any() and not output[:-70].any()
+
+
 @pytest.mark.gpu
 def test_reading_device_offsets_raises_under_capture():
     input, grad_output, main_grad, ends = problem([4, 4], 16, 8, "cuda")
@@ -191,7 +283,7 @@ def test_reading_device_offsets_raises_under_capture():
 
 
 @pytest.mark.parametrize("mode", ["main_grad", "autocast", "hook", "fp32"])
-def test_layer_matches_fp64(device, mode):
+def test_layer_matches_fp64(device, no_loop, mode):
     layer = fw.GroupedLinear(4, 72, 40, device, BF16 if mode == "main_grad" else FP32)
     if mode == "main_grad":
         fw.attach_main_grads(layer.parameters())
@@ -258,8 +350,8 @@ def test_layer_in_a_compiled_model_and_frozen(device):
     assert output.grad_fn.saved_tensors[0] is None
 
 
-@pytest.mark.hopper
-def test_layer_trains_without_a_host_sync():
+@on_both_gpu_backends
+def test_layer_trains_without_a_host_sync(device):
     layer = fw.GroupedLinear(3, 64, 128, "cuda", BF16)
     fw.attach_main_grads(layer.parameters())
     input, offs = randn(50, 64, dtype=BF16, device="cuda"), torch.tensor([7, 7, 50], device="cuda")

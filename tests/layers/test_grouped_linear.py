@@ -7,15 +7,35 @@ from itertools import pairwise
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import fused_wgrad as fw
 from fused_wgrad._build import _autograd
 from fused_wgrad._layers import _callbacks
 
-from helpers import BF16, FP32, FP64, assert_matches, no_host_sync, product, randn, relative_error
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    FP64,
+    assert_matches,
+    no_host_sync,
+    on_both_gpu_backends,
+    product,
+    randn,
+    relative_error,
+)
 
 ENDS = [13, 13, 143, 144]  # of 150 rows
+
+
+@pytest.fixture
+def device(experts_device):
+    return experts_device
 
 
 def problem(device, dtype, transposed):
@@ -80,14 +100,71 @@ def test_compiling_keeps_one_graph_and_fp32_sums(device, dtype):
     check(run, input, weight, bias, grad_output, False)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize(
+    ("counts", "in_features", "out_features"),
+    [([128, 0, 0, 256, 1, 127, 129, 600], 80, 144), ([1, 0, 2] * 90, 7, 13)],
+    ids=["edges of tiles", "many odd groups"],
+)
+def test_every_row_meets_its_own_expert(device, dtype, counts, in_features, out_features):
+    """Small whole numbers make every sum exact. NaN fills the rows that no group has."""
+
+    def whole(*shape):
+        return torch.randint(-1, 2, shape, device=device).to(dtype)
+
+    experts = torch.repeat_interleave(torch.tensor(counts, device=device))
+    input = whole(len(experts) + 130, in_features)
+    input[len(experts) :] = torch.nan
+    weight, bias = whole(len(counts), out_features, in_features), whole(len(counts), out_features)
+    output = fw.grouped_linear(input, weight, torch.tensor(counts, device=device).cumsum(0), bias)
+    expected = (weight[experts].float() * input[: len(experts), None]).sum(2) + bias[experts]
+    assert output[: len(experts)].float().equal(expected)
+    assert not output[len(experts) :].any()
+
+
+def test_selective_checkpointing_sees_the_product(device):
+    input, weight, offs, bias, grad_output = problem(device, BF16, False)
+
+    def policy(context, operator, *_, **__):
+        is_product = "mm" in operator.name()
+        return CheckpointPolicy.MUST_SAVE if is_product else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    layer = partial(fw.grouped_linear, input, weight, offs, bias)
+    run = partial(checkpoint, layer, use_reentrant=False, context_fn=contexts)
+    check(run, input, weight, bias, grad_output, False)
+
+
+@on_both_gpu_backends
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_a_captured_pass_follows_new_routing(device, dtype):
+    input = randn(150, 7, dtype=dtype, device=device).requires_grad_()
+    layer = fw.convert(fw.GroupedLinear(4, 7, 13, device, dtype, bias=True), grad_dtype=FP32)
+    offs, graph = torch.tensor([1, 2, 3, 4], device=device), torch.cuda.CUDAGraph()
+
+    def run():
+        input.grad = layer.weight.grad = layer.bias.grad = None
+        output = layer(input, offs)
+        output.square().sum().backward()
+        return output.detach(), input.grad, layer.weight.grad, layer.bias.grad
+
+    with no_host_sync():
+        run()
+    with torch.cuda.graph(graph):
+        captured = run()
+    offs.copy_(torch.tensor(ENDS))
+    graph.replay()
+    torch.testing.assert_close(captured, run(), rtol=0, atol=0)
+
+
+@on_both_gpu_backends
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(
     ("given", "meant"),
     [([-7, 60, 13, 144], [0, 60, 60, 144]), ([13, 40, 2**32 + 50, 60], [13, 40, 150, 150])],
     ids=["falling", "past the end"],
 )
-def test_offsets_on_the_gpu_are_clamped(given, meant, compiles):
+def test_offsets_on_the_gpu_are_clamped(device, given, meant, compiles):
     input, weight, _, bias, grad_output = problem("cuda", BF16, False)
     torch.compiler.reset()
     run = torch.compile(
@@ -148,10 +225,10 @@ def test_a_wrong_argument_raises(message, change):
         fw.grouped_linear(**arguments | change)
 
 
-@pytest.mark.hopper
+@on_both_gpu_backends
 @pytest.mark.parametrize("grad_dtype", [FP32, BF16], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_no_host_sync(grad_dtype, transposed):
+def test_no_host_sync(device, grad_dtype, transposed):
     input, weight, offs, bias, grad_output = problem("cuda", BF16, transposed)
     weight.grad_dtype = bias.grad_dtype = grad_dtype
     with no_host_sync():
