@@ -62,14 +62,26 @@ struct GradientScaling {
   const float* inv_scale;  // optional
 };
 
+// Elements along a row whose 8-bit moments share their scales.
+constexpr int kCodeBlock = 32;
+
+// One parameter's blocks. multi_tensor/moments.cuh has the format.
+struct CodeBlocks {
+  uint64_t* scales;
+  int64_t count, row_length;
+  int64_t first;  // for a shard, the place of its first block in the whole tensor
+};
+
 // One entry in each for each parameter. Elements are paired by their place in memory.
 struct AdamWTensors {
   std::vector<Span> weights, gradients;
-  std::vector<Span> averages, average_squares;  // fp32
-  // The rest of each master: an int16 remainder for bf16 (given as kBFloat16, for its size), and an
-  // fp32 copy for fp16. An fp32 weight's is not read.
+  std::vector<Span> averages, average_squares;  // fp32, or a byte each if there are `blocks`
+  // The rest of each master: for bf16 an int16 remainder, or an int8 one if there are `blocks`, and
+  // an fp32 copy for fp16. An fp32 weight's is not read. The dtypes of integers are not read
+  // either.
   std::vector<Span> rests;
-  std::vector<Span> steps;  // one fp32 count each
+  std::vector<Span> steps;         // one fp32 count each
+  std::vector<CodeBlocks> blocks;  // empty for fp32 moments
 };
 
 struct AdamWRequest {

@@ -2,6 +2,7 @@
 #include "../core/multi_tensor.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include <vector>
 
@@ -128,49 +129,68 @@ bool add_count(std::vector<Span>& spans, py::handle object, c10::Device device) 
   return add_alike(spans, object, *count, at::kFloat);
 }
 
+// Adds the blocks of a weight with 8-bit moments, if `object` is scales for it.
+bool add_blocks(std::vector<CodeBlocks>& blocks, py::handle object, py::handle first,
+                const Tensor& weight) {
+  if (!THPVariable_CheckExact(object.ptr()) || !weight.is_contiguous()) return false;
+  const Tensor& scales = THPVariable_Unpack(object.ptr());
+  const int64_t leading = scales.dim() - 1;
+  if (leading < 0 || leading >= weight.dim()) return false;
+  const int64_t row_length = c10::multiply_integers(weight.sizes().slice(leading));
+  const bool fits = scales.scalar_type() == at::kLong && scales.device() == weight.device() &&
+                    scales.layout() == at::kStrided && scales.is_contiguous() &&
+                    scales.sizes().slice(0, leading) == weight.sizes().slice(0, leading) &&
+                    scales.size(leading) == ceil_div(row_length, kCodeBlock);
+  if (!fits) return false;
+  blocks.push_back({static_cast<uint64_t*>(scales.data_ptr()), scales.numel(), row_length,
+                    first.cast<int64_t>()});
+  return true;
+}
+
+// A list for each field of a `Row` in _kernels/_adamw.py. The last two come with 8-bit moments.
+using Batch = std::vector<py::list>;
+enum Field { kWeights, kGradients, kAverages, kSquares, kRests, kSteps, kScales, kFirstBlocks };
+
 // Nothing, unless the kernel can take every tensor as it lies. An entry may be any object.
-std::optional<AdamWTensors> adamw_tensors(const py::list& weights, const py::list& gradients,
-                                          const py::list& averages, const py::list& average_squares,
-                                          const py::list& rests, const py::list& steps,
-                                          c10::Device device) {
-  auto weight_spans = spans_of(weights, device), gradient_spans = spans_of(gradients, device);
-  if (!weight_spans || !gradient_spans) return std::nullopt;
-  AdamWTensors tensors{std::move(*weight_spans), std::move(*gradient_spans), {}, {}, {}, {}};
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const Tensor& weight = THPVariable_Unpack(weights[i].ptr());
+std::optional<AdamWTensors> adamw_tensors(const Batch& batch, c10::Device device) {
+  auto weights = spans_of(batch[kWeights], device), gradients = spans_of(batch[kGradients], device);
+  if (!weights || !gradients) return std::nullopt;
+  AdamWTensors tensors{std::move(*weights), std::move(*gradients), {}, {}, {}, {}, {}};
+  const bool is_8_bit = batch.size() > kScales;
+  for (size_t i = 0; i < tensors.weights.size(); ++i) {
+    const Tensor& weight = THPVariable_Unpack(batch[kWeights][i].ptr());
     // An fp32 weight with a master beside it has been cast, and must take that up first.
-    if (weight.scalar_type() == at::kFloat && rests[i].ptr() != weights[i].ptr())
+    if (weight.scalar_type() == at::kFloat && batch[kRests][i].ptr() != batch[kWeights][i].ptr())
       return std::nullopt;
-    const auto rest_type = weight.scalar_type() == at::kBFloat16 ? at::kShort : at::kFloat;
-    const bool fits = laid_out_alike(THPVariable_Unpack(gradients[i].ptr()), weight) &&
-                      add_alike(tensors.averages, averages[i], weight, at::kFloat) &&
-                      add_alike(tensors.average_squares, average_squares[i], weight, at::kFloat) &&
-                      add_alike(tensors.rests, rests[i], weight, rest_type) &&
-                      add_count(tensors.steps, steps[i], device);
+    const auto remainder = is_8_bit ? at::kChar : at::kShort;
+    const auto rest = weight.scalar_type() == at::kBFloat16 ? remainder : at::kFloat;
+    const bool fits = laid_out_alike(THPVariable_Unpack(batch[kGradients][i].ptr()), weight) &&
+                      add_alike(tensors.averages, batch[kAverages][i], weight,
+                                is_8_bit ? at::kChar : at::kFloat) &&
+                      add_alike(tensors.average_squares, batch[kSquares][i], weight,
+                                is_8_bit ? at::kByte : at::kFloat) &&
+                      add_alike(tensors.rests, batch[kRests][i], weight, rest) &&
+                      add_count(tensors.steps, batch[kSteps][i], device) &&
+                      (!is_8_bit || add_blocks(tensors.blocks, batch[kScales][i],
+                                               batch[kFirstBlocks][i], weight));
     if (!fits) return std::nullopt;
     tensors.weights[i].data = weight.data_ptr();  // to write: it may be a lazy copy
   }
   return tensors;
 }
 
-bool bound_adamw_takes(const py::list& weights, const py::list& gradients, const py::list& averages,
-                       const py::list& average_squares, const py::list& rests,
-                       const py::list& steps, c10::Device device) {
-  return adamw_tensors(weights, gradients, averages, average_squares, rests, steps, device)
-      .has_value();
+bool bound_adamw_takes(const Batch& batch, c10::Device device) {
+  return adamw_tensors(batch, device).has_value();
 }
 
 // False, with nothing written, unless the kernel can take every tensor as it lies.
-bool bound_adamw(const py::list& weights, const py::list& gradients, const py::list& averages,
-                 const py::list& average_squares, const py::list& rests, const py::list& steps,
-                 c10::Device device, double lr, const MaybeTensor& lr_on_device, double beta1,
-                 double beta2, float eps, double weight_decay, const MaybeTensor& norm,
-                 float max_norm, const MaybeTensor& inv_scale) {
-  const auto tensors =
-      adamw_tensors(weights, gradients, averages, average_squares, rests, steps, device);
+bool bound_adamw(const Batch& batch, c10::Device device, double lr, const MaybeTensor& lr_on_device,
+                 double beta1, double beta2, float eps, double weight_decay,
+                 const MaybeTensor& norm, float max_norm, const MaybeTensor& inv_scale) {
+  const auto tensors = adamw_tensors(batch, device);
   if (!tensors) return false;
-  for (const py::list* written : {&weights, &averages, &average_squares, &rests, &steps}) {
-    mark_all_written(*written);
+  for (size_t field = 0; field < batch.size(); ++field) {
+    if (field != kGradients && field != kFirstBlocks) mark_all_written(batch[field]);
   }
   const GradientScaling scaling{pointer<float>(norm), max_norm, pointer<float>(inv_scale)};
   const Call call(device);

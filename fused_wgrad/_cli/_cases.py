@@ -240,6 +240,20 @@ def _update(device: str) -> Results:
     return [(ours.master(a).detach(), b.detach()) for a, b in zip(weights, wide, strict=True)]
 
 
+def _update_in_8_bits(device: str) -> Results:
+    """A steady gradient of one size loses nothing to the codes, but for their noise."""
+    shapes = {torch.bfloat16: (70, 256), torch.float16: (129, 45), torch.float32: (2**16 + 5,)}
+    weights = [torch.nn.Parameter(_random(device, d, *shape)) for d, shape in shapes.items()]
+    optimizer = AdamW(weights, lr=2**-9, weight_decay=0, max_norm=1.0, state_bits=8)
+    expected = []
+    for weight in weights:
+        weight.grad = _random(device, torch.float32, *weight.shape).sign()
+        expected.append(_exact(weight.detach()) - 3 * 2**-9 * _exact(weight.grad))
+    for _ in range(3):
+        optimizer.step()
+    return list(zip(map(optimizer.master, weights), expected, strict=True))
+
+
 def _chunks(device: str) -> Results:
     rows, matrix = (_random(device, torch.bfloat16, size, 264) for size in (600, 328))
     product = rows.new_empty(600, 328)
@@ -299,6 +313,7 @@ def cases(device: str) -> Iterator[tuple[str, Case]]:
     yield "embedding", _embedding
     yield "head and loss", _loss
     yield "AdamW", _update
+    yield "AdamW, state_bits=8", _update_in_8_bits
     if device != "cpu":
         yield "scale", _scale
         yield "graph capture and replay", _graph

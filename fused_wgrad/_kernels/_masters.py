@@ -25,8 +25,15 @@ def remainder_of(master: Tensor) -> Tensor:
     return distance.mul_(_has_neighbours(wide)).short()
 
 
-def join(weight: Tensor, rest: Tensor) -> Tensor:
+def byte_of(remainder: Tensor) -> Tensor:
+    """The nearest remainder of a 24-bit master, which counts in steps of 256."""
+    return ((remainder >> 7) + 1 >> 1).clamp_(max=127).to(torch.int8)
+
+
+def join(weight: Tensor, rest: Tensor, breaks_ties: bool = True) -> Tensor:
     """A new master, from a weight and either its remainder or a copy that may be outdated."""
+    if rest.dtype is torch.int8:
+        rest = (rest.short() * 256).clamp_(min=-LARGEST_REMAINDER - (not breaks_ties))
     if not rest.is_floating_point():
         wide = weight.bfloat16().float()
         wide.view(torch.int32).add_(rest * _has_neighbours(wide))

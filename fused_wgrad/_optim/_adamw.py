@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,15 +15,21 @@ from .. import _torch_internals
 from .._grads import _gradients, _wide
 from .._kernels import _adamw
 from .._torch_internals import local_shards
-from . import _checkpoint, _dcp, _tensors
+from . import _adamw_state, _checkpoint, _dcp, _moments, _tensors
 from ._base import Base, Closure, evaluate
-from ._tensors import MASTER, MASTER_NAMES, REMAINDER, local
+from ._checkpoint import STATE_BITS
+from ._tensors import is_16_bit
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-# How each 16-bit dtype's master is stored.
-_MASTERS = {torch.bfloat16: (REMAINDER, torch.int16), torch.float16: (MASTER, torch.float32)}
 _UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
+
+
+class _Work(NamedTuple):
+    """Those of a group's parameters that have a gradient, and state of one form."""
+
+    group: dict[str, Any]
+    is_8_bit: bool
+    parameters: list[Tensor]
+    gradients: list[Tensor]
 
 
 class AdamW(Base):
@@ -37,6 +43,8 @@ class AdamW(Base):
         loss_scale: a number or `"dynamic"`. Call `scale(loss).backward()`.
         shard_group: its ranks hold different parts of the model, as pipeline stages do. They clip
             by the whole model's norm, and skip together. DTensors need none.
+        state_bits: 32 or 8, also for each group. With 8, each moment has a byte and a bf16 weight's
+            master has 24 bits, all rounded stochastically. Small tensors keep 32.
         fused, foreach: torch's hints, which change nothing.
 
     Attributes:
@@ -56,10 +64,12 @@ class AdamW(Base):
         max_norm: float | None = None,
         loss_scale: float | str | None = None,
         shard_group: "dist.ProcessGroup | None" = None,
+        state_bits: int = 32,
         fused: bool | None = None,
         foreach: bool | None = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults[STATE_BITS] = state_bits
         _check_settings(defaults)
         self._configure(max_norm, loss_scale, shard_group)
         self._is_built = False  # until then, add_param_group leaves the checks to us
@@ -74,13 +84,17 @@ class AdamW(Base):
         if self._is_built:
             self._accept_last_group()
 
+    def _register(self, groups: list[dict[str, Any]]) -> None:
+        _fill_in_bits(groups)
+        super()._register(groups)
+
     def _check_groups(self, groups: list[dict[str, Any]], parameters: list[Tensor]) -> None:
         for group in groups:
             _check_settings(group)
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         super()._check_groups(groups, trainable)
         for parameter in trainable:
-            _check_dtype(parameter)
+            _adamw_state.check_dtype(parameter)
         _tensors.check_apart(trainable)
 
     @_torch_internals.never_compiled
@@ -90,68 +104,86 @@ class AdamW(Base):
         _dcp.write_back()
         parameters = self._all_parameters()
         _wide.widen(parameters)
-        batches = self._batches()
-        scaling = self._measure(parameters, any(weights for weights, *_ in batches))
-        for batch, group in zip(batches, self.param_groups, strict=True):
+        work = [part for group in self.param_groups for part in _work_of(group)]
+        batches = self._batches(work)
+        scaling = self._measure(parameters, any(part.parameters for part in work))
+        for batch, (group, *_) in zip(batches, work, strict=True):
             _adamw.adamw(batch, _settings_of(group), scaling)
         if self._scale is not None:
             self._scale.update(scaling)
         return loss
 
-    def _batches(self) -> list[_adamw.Batch]:
-        """One for each group. Python checks tensors only where the kernel's binding refuses them.
+    def _batches(self, work: list[_Work]) -> list[_adamw.Batch]:
+        """Python checks tensors only where the kernel's binding refuses them.
 
         Nothing is kept from step to step, so there is nothing to go stale.
         """
-        work = [_with_gradients(group["params"]) for group in self.param_groups]
-        batches = [self._batch(*pair) for pair in work]
+        batches = list(map(self._batch, work))
         unfit = [index for index, batch in enumerate(batches) if not _adamw.kernel_takes(batch)]
-        new = [p for i in unfit for p in work[i][0] if "exp_avg" not in self.state.get(p, ())]
+        new = [p for i in unfit for p in work[i].parameters if not self._has_moments(p)]
         if new:  # a layer may have been frozen when we looked
-            old = [p for p in self._all_parameters() if "exp_avg" in self.state.get(p, ())]
-            _tensors.check_apart(old + new)
+            _tensors.check_apart([*filter(self._has_moments, self._all_parameters()), *new])
         for index in unfit:
-            for parameter, gradient in zip(*work[index], strict=True):
+            _, is_8_bit, parameters, gradients = work[index]
+            for parameter, gradient in zip(parameters, gradients, strict=True):
                 _check_gradient(gradient, parameter)
-                if not _fits(state := self.state[parameter], local(parameter)):
-                    _fit(state, parameter)
-            batches[index] = self._batch(*work[index])
+                if not _adamw_state.fits(state := self.state[parameter], parameter, is_8_bit):
+                    _adamw_state.fit(state, parameter, is_8_bit)
+            batches[index] = self._batch(work[index])
         return batches
 
-    def _batch(self, parameters: list[Tensor], gradients: list[Tensor]) -> _adamw.Batch:
+    def _has_moments(self, parameter: Tensor) -> bool:
+        return _moments.exist(self.state.get(parameter, {}))
+
+    def _batch(self, work: _Work) -> _adamw.Batch:
         """It has None for what is missing."""
-        states = [self.state.get(parameter, {}) for parameter in parameters]
+        states = [self.state.get(parameter, {}) for parameter in work.parameters]
         rests = [
-            state[MASTER] if MASTER in state else state.get(REMAINDER, parameter)
-            for state, parameter in zip(states, parameters, strict=True)
+            parameter if (master := _tensors.stored_master(state)) is None else master
+            for state, parameter in zip(states, work.parameters, strict=True)
         ]
-        averages, squares, steps = ([s.get(name) for s in states] for name in (*_MOMENTS, "step"))
-        lists = parameters, gradients, averages, squares, rests
-        return [*map(local_shards, lists), steps]
+        names = "step", *(_moments.CODED if work.is_8_bit else _moments.WIDE)
+        steps, averages, squares, *scales = ([s.get(name) for s in states] for name in names)
+        batch = [*map(local_shards, (work.parameters, work.gradients, averages, squares, rests))]
+        if work.is_8_bit:
+            return [*batch, steps, local_shards(*scales), list(map(_moments.first_block, *scales))]
+        return [*batch, steps]
+
+    def _with_8_bits(self) -> set[Tensor]:
+        groups = [group for group in self.param_groups if _state_bits(group) == 8]
+        return {p for group in groups for p in group["params"] if _moments.suits_8_bits(p)}
 
     def _kind(self) -> type:
         return torch.optim.AdamW
 
     def _create_state(self) -> None:
+        narrow = self._with_8_bits()
         for parameter in self._all_parameters():
             if parameter.requires_grad:  # a weight that was cast must not change before its step
-                fit = _fit if parameter.dtype in _MASTERS else _fit_moments
-                fit(self.state[parameter], parameter)
+                fit = _adamw_state.fit if is_16_bit(parameter) else _adamw_state.fit_moments
+                fit(self.state[parameter], parameter, parameter in narrow)
+        # Until the save or the load: a flattened checkpoint must have every key of a group.
+        _drop_default_bits(self.param_groups)
 
     def _plain_state_dict(self) -> dict[str, Any]:
+        _fill_in_bits(self.param_groups)
         with _torch_internals.without_hooks(self, "state_dict_pre", "state_dict_post"):
-            return Optimizer.state_dict(self)
+            plain = Optimizer.state_dict(self)
+        _drop_default_bits(plain["param_groups"])
+        return plain
 
     def _load(self, saved: _checkpoint.Saved, own: set[int]) -> None:
         """Torch's own loading would round the moments to the parameters' dtype."""
         groups, parameters = saved.plain["param_groups"], self._all_parameters()
         for group in groups:
             _check_settings(group)
+        narrow = self._with_8_bits()
         self.state.clear()
         for position, given in saved.states.items():
-            _fit_moments(state := dict(given), parameters[position])
-            self.state[parameters[position]] = {
-                name: _tensors.owned(value, given[name], own) for name, value in state.items()
+            parameter = parameters[position]
+            _adamw_state.fit_moments(state := dict(given), parameter, parameter in narrow)
+            self.state[parameter] = {
+                name: _tensors.owned(value, given.get(name), own) for name, value in state.items()
             }
         rates = [id(group["lr"]) for group in self.param_groups]
         for group, loaded in zip(self.param_groups, groups, strict=True):
@@ -180,6 +212,7 @@ def _check_settings(group: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is {group[name]}: expected zero or more")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise ValueError(f"betas is {group['betas']}: expected two numbers from 0 to below 1")
+    _state_bits(group)
     unsupported = [name for name in _UNSUPPORTED if group.get(name)]
     if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
         unsupported.append("Adam's coupled weight_decay")
@@ -196,12 +229,31 @@ def _settings_of(group: dict[str, Any]) -> _adamw.Settings:
     return _adamw.Settings(group["lr"], *numbers)
 
 
-def _check_dtype(parameter: Tensor) -> None:
-    if parameter.dtype not in _DTYPES:
-        raise TypeError(
-            f"a parameter of shape {tuple(parameter.shape)} has dtype {parameter.dtype}: expected "
-            "float32, bfloat16, float16 or float64"
-        )
+def _state_bits(group: Mapping[str, Any]) -> int:
+    if (bits := group.get(STATE_BITS, 32)) not in (8, 32):
+        raise ValueError(f"state_bits is {bits!r}: expected 8 or 32")
+    return bits
+
+
+def _fill_in_bits(groups: list[dict[str, Any]]) -> None:
+    for group in groups:
+        group.setdefault(STATE_BITS, 32)
+
+
+def _drop_default_bits(groups: list[dict[str, Any]]) -> None:
+    """Earlier formats' groups lack the key."""
+    for group in groups:
+        if group.get(STATE_BITS) == 32:
+            del group[STATE_BITS]
+
+
+def _work_of(group: dict[str, Any]) -> list[_Work]:
+    by_form = {False: group["params"]}
+    if _state_bits(group) == 8:
+        by_form = {False: [], True: []}
+        for parameter in group["params"]:
+            by_form[_moments.suits_8_bits(parameter)].append(parameter)
+    return [_Work(group, form, *_with_gradients(some)) for form, some in by_form.items()]
 
 
 def _with_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -226,51 +278,3 @@ def _check_gradient(gradient: Tensor, parameter: Tensor) -> None:
             f"main_grad has shape {tuple(gradient.shape)}: expected its parameter's, "
             f"{tuple(parameter.shape)}"
         )
-
-
-def _fits(state: dict[str, Any], weight: Tensor) -> bool:
-    """Whether `_fit` would change nothing. Others may have moved, cast or replaced any tensor."""
-    wide = torch.float64 if weight.dtype is torch.float64 else torch.float32
-    dtypes = dict.fromkeys(_MOMENTS, wide)
-    dtypes.update([_MASTERS[weight.dtype]] if weight.dtype in _MASTERS else [])
-    if state.keys() != {"step", *dtypes} or not torch.is_tensor(step := state["step"]):
-        return False
-    layout = weight.device, weight.shape, weight.stride()
-    return (step.device, step.dtype) == (weight.device, torch.float32) and all(
-        (here := local(state[name])).dtype is dtype
-        and (here.device, here.shape, here.stride()) == layout
-        for name, dtype in dtypes.items()
-    )
-
-
-def _fit(state: dict[str, Any], parameter: Tensor) -> None:
-    """Gives `state` all its entries, each with the dtype, device and layout that a step needs."""
-    _fit_moments(state, parameter)
-    if parameter.dtype not in _MASTERS:
-        _tensors.merge_master(parameter, state)
-        return
-    name, dtype = _MASTERS[parameter.dtype]
-    if [stored for stored in MASTER_NAMES if stored in state] == [name]:
-        master = state[name]
-    else:
-        _tensors.refuse_capture(parameter)
-        if name == REMAINDER and MASTER not in state:
-            master = torch.zeros_like(parameter, dtype=dtype)
-        else:
-            master = _tensors.converted_master(parameter, state, name)
-    _tensors.store_master(state, _tensors.laid_out_like(master, parameter, dtype))
-
-
-def _fit_moments(state: dict[str, Any], parameter: Tensor) -> None:
-    _check_dtype(parameter)
-    _tensors.check_shapes(state, (*_MOMENTS, *MASTER_NAMES), parameter)
-    dtype, device = torch.promote_types(parameter.dtype, torch.float32), local(parameter).device
-    if "exp_avg" not in state:
-        _tensors.refuse_capture(parameter)
-        zeros = {name: torch.zeros_like(parameter, dtype=dtype) for name in _MOMENTS}
-        state.update({"step": 0} | zeros)
-    if not torch.is_tensor(step := state["step"]):
-        step = torch.full((), step, dtype=torch.float32, device=device)
-    state["step"] = step.to(device, torch.float32)
-    for name in _MOMENTS:
-        state[name] = _tensors.laid_out_like(state[name], parameter, dtype)

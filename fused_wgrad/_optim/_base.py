@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -180,8 +180,23 @@ class Base(Optimizer):
 
         The moments are left alone: load the optimizer's own state before or after.
         """
-        for parameter, master in _model_state.load(model, self._all_parameters(), state_dict):
+        self._load_masters(_model_state.load(model, self._all_parameters(), state_dict), set())
+
+    def _load_masters(self, masters: Iterable[tuple[Tensor, Tensor | None]], own: set[int]) -> None:
+        """One at a time, so that 8-bit state never has them all in fp32."""
+        narrow = self._with_8_bits()
+        for parameter, master in masters:
+            if master is not None:
+                dtype = _tensors.MASTER_DTYPES[_tensors.name_of(master)]
+                fitted = _tensors.laid_out_like(master, parameter, dtype)
+                master = _tensors.owned(fitted, master, own)
             self._set_master(parameter, master)
+            if parameter in narrow:
+                _tensors.narrow_master(parameter, self.state.get(parameter, {}))
+
+    def _with_8_bits(self) -> set[Tensor]:
+        """The parameters whose state is to have 8 bits."""
+        return set()
 
     def _set_master(self, parameter: Tensor, master: Tensor | None) -> None:
         _tensors.store_master(self.state[parameter], master)
@@ -216,12 +231,7 @@ class Base(Optimizer):
         if saved.is_torchs:
             masters = [_tensors.stored_master(self.state.get(p, {})) for p in parameters]
         self._load(saved, own := _tensors.addresses(self.state))
-        for parameter, master in zip(parameters, masters, strict=True):
-            if master is not None:
-                dtype = torch.float32 if master.is_floating_point() else torch.int16
-                fitted = _tensors.laid_out_like(master, parameter, dtype)
-                master = _tensors.owned(fitted, master, own)
-            self._set_master(parameter, master)
+        self._load_masters(zip(parameters, masters, strict=True), own)
         if self._scale is not None:
             self._scale.load_state_dict(saved.loss_scale)
         self._register(self.param_groups)

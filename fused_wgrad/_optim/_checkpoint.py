@@ -2,7 +2,8 @@
 
 A torch optimizer's has `state` and `param_groups`. Format 1 adds `master_weights` and `loss_scale`.
 Format 2 keeps each master in its parameter's state, and the loss scale in each group as well, since
-torch.distributed.checkpoint passes on those two keys alone. Every format must keep loading.
+torch.distributed.checkpoint passes on those two keys alone. Format 3 may also have 8-bit moments
+and remainders. Every format must keep loading.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -13,14 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from .._kernels import _codec
 from .._kernels._masters import LARGEST_REMAINDER
 from . import _loss_scale
-from ._tensors import MASTER, REMAINDER, is_dtensor
+from ._moments import CODED, SCALES, WIDE
+from ._tensors import BYTE, MASTER, MASTER_NAMES, REMAINDER, is_dtensor, local
 
-FORMAT_VERSION = 2
-LOSS_SCALE = "loss_scale"
+FORMAT_VERSION = 3
+LOSS_SCALE, STATE_BITS = "loss_scale", "state_bits"
 
-_OWN_KEYS = {None: (), 1: ("master_weights", LOSS_SCALE), 2: ("with_master", LOSS_SCALE)}
+_OWN_KEYS: dict[int | None, tuple[str, ...]] = {
+    None: (),
+    1: ("master_weights", LOSS_SCALE),
+    **dict.fromkeys((2, 3), ("with_master", LOSS_SCALE)),
+}
 
 # The keys that torch's AdamW has in a group, and ours has not.
 TORCHS_OPTIONS = (
@@ -28,7 +35,7 @@ TORCHS_OPTIONS = (
     *("foreach", "fused", "capturable"),
 )
 
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_MOMENTS = ("step", *WIDE)
 
 # For those of torch's optimizers whose state has the parameter's shape: the settings that tell its
 # groups from another's, and what it keeps for each parameter that it has stepped.
@@ -49,6 +56,8 @@ _KNOWN: dict[type, tuple[Collection[str], Collection[str]]] = {
 }
 _SCALARS = ("step", "mu_product", "eta", "mu")
 
+Shape = tuple[int, ...]
+
 
 @dataclass
 class Saved:
@@ -67,14 +76,14 @@ def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
 
 
 def written(plain: dict[str, Any], loss_scale: dict[str, Any] | None) -> dict[str, Any]:
-    """Format 2, from a state_dict that has the masters in its state."""
+    """The newest format, from a state_dict that has the masters in its state."""
     state, groups = plain["state"], plain["param_groups"]
     if loss_scale is not None:
         groups = [group | {LOSS_SCALE: dict(loss_scale)} for group in groups]
     return plain | {
         "param_groups": groups,
         "format_version": FORMAT_VERSION,
-        "with_master": [k for k, entry in state.items() if _has(entry, MASTER, REMAINDER)],
+        "with_master": [k for k, entry in state.items() if _has(entry, *MASTER_NAMES)],
         LOSS_SCALE: loss_scale,
     }
 
@@ -92,7 +101,7 @@ def read(state_dict: Mapping[str, Any], groups: Sequence[Sequence[Tensor]], kind
     has_own_keys = "master_weights" in plain or "with_master" in plain
     if version not in tuple(_OWN_KEYS) or (version is None and has_own_keys):
         raise ValueError(
-            f"the state_dict has format_version {version!r}: expected 1 or {FORMAT_VERSION}. One "
+            f"the state_dict has format_version {version!r}: expected 1 to {FORMAT_VERSION}. One "
             "from a newer fused_wgrad needs that release."
         )
     _require("the state_dict", plain, ("state", "param_groups", *_OWN_KEYS[version]))
@@ -126,7 +135,8 @@ def _read_groups(saved: Any, groups: Sequence[Sequence[Tensor]], kind: type) -> 
     sizes, expected = [len(group["params"]) for group in saved], list(map(len, groups))
     if sizes != expected:
         raise ValueError(f"the state_dict has groups of sizes {sizes}: expected {expected}")
-    return list(map(dict, saved))
+    # The optimizer that loads keeps its own state_bits, as a model keeps its dtype.
+    return [{name: group[name] for name in group if name != STATE_BITS} for group in saved]
 
 
 def _read_states(
@@ -141,20 +151,52 @@ def _read_states(
         name = f"state[{key!r}]"
         _require(name, state.get(key, {}), ())
         entry = dict(state.pop(key, {}))
-        if key in with_master and not _has(entry, MASTER, REMAINDER):
+        if key in with_master and not _has(entry, *MASTER_NAMES):
             raise ValueError(f"{name} lacks its master weight")
         if REMAINDER in entry:
             _check_shape(f"{name}[{REMAINDER!r}]", entry[REMAINDER], tuple(parameter.shape))
             if entry[REMAINDER].is_floating_point():  # torch's load casts it to the weight's dtype
                 rounded = entry[REMAINDER].float().clamp(-LARGEST_REMAINDER, LARGEST_REMAINDER)
                 entry[REMAINDER] = rounded.short()
-        for master in (REMAINDER, MASTER):
+        if BYTE in entry:
+            _check_coded(f"{name}[{BYTE!r}]", entry[BYTE], parameter, torch.int8)
+        for master in (BYTE, REMAINDER, MASTER):
             if master in entry:
                 saved.masters[position] = value = entry.pop(master)
                 _check_like(f"{name}[{master!r}]", value, parameter, master == MASTER)
         if entry:
-            _check_state(name, entry, parameter, group, kind)
+            _check_state(name, _as_if_wide(name, entry, parameter), parameter, group, kind)
             saved.states[position] = state[key] = entry
+
+
+def _as_if_wide(name: str, entry: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """Checks any 8-bit moments, and puts stand-ins for their 32-bit form in their place."""
+    if not _has(entry, *CODED):
+        return entry
+    if _has(entry, *WIDE):
+        raise ValueError(
+            f"{name} has moments of both 8 and 32 bits, as torch makes it when a full_state_dict "
+            "is loaded into other state_bits. Load it with those that it was saved with, and then "
+            "set each group's state_bits."
+        )
+    _require(name, entry, ("step", *CODED))
+    for key, dtype in zip(CODED, _codec.DTYPES, strict=True):
+        shape = _codec.scales_shape(parameter.shape) if key == SCALES else None
+        _check_coded(f"{name}[{key!r}]", entry[key], parameter, dtype, shape)
+    if not entry[SCALES].is_meta and not _codec.are_possible(local(entry[SCALES])):
+        raise ValueError(f"{name}[{SCALES!r}] is damaged: no step writes such scales")
+    return {k: v for k, v in entry.items() if k not in CODED} | dict.fromkeys(WIDE, parameter)
+
+
+def _check_coded(
+    name: str, value: Any, parameter: Tensor, dtype: torch.dtype, shape: Shape | None = None
+) -> None:
+    if isinstance(value, Tensor) and value.dtype is not dtype:
+        raise ValueError(
+            f"{name} has dtype {value.dtype}: expected {dtype}. 8-bit state does not survive a "
+            "cast, such as the one in torch's own load_state_dict."
+        )
+    _check_like(name, value, parameter, is_floating=False, shape=shape)
 
 
 def _check_state(
@@ -191,15 +233,17 @@ def _require(name: str, mapping: object, keys: Collection[str]) -> None:
         raise ValueError(f"{name} lacks {missing}: it is damaged, or from another optimizer")
 
 
-def _check_shape(name: str, value: object, shape: tuple[int, ...]) -> None:
+def _check_shape(name: str, value: object, shape: Shape) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} is a {type(value).__name__}: expected a tensor")
     if tuple(value.shape) != shape:
         raise ValueError(f"{name} has shape {tuple(value.shape)}: expected {shape}")
 
 
-def _check_like(name: str, value: Any, parameter: Tensor, is_floating: bool = True) -> None:
-    _check_shape(name, value, tuple(parameter.shape))
+def _check_like(
+    name: str, value: Any, parameter: Tensor, is_floating: bool = True, shape: Shape | None = None
+) -> None:
+    _check_shape(name, value, shape or tuple(parameter.shape))
     if (value.is_floating_point() or value.is_complex()) != is_floating:
         expected = "a floating" if is_floating else "an integer"
         raise ValueError(f"{name} has dtype {value.dtype}: expected {expected} one")

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from . import _checkpoint, _tensors
+from . import _checkpoint, _moments, _tensors
 from ._tensors import MASTER_NAMES, REMAINDER, local
 
 Has = Callable[[str], bool]  # whether the checkpoint has this key of the dict in question
@@ -61,7 +61,7 @@ def prepare(
         if is_sent and REMAINDER in entries.get(key, ()):  # neither NCCL nor gloo carries int16
             entries[key] = entries[key] | {REMAINDER: _as_int32(entries[key][REMAINDER])}
         if is_template and key in entries:
-            match = functools.partial(_match_master, parameter, state[parameter], set_master)
+            match = functools.partial(_match_state, parameter, state[parameter], set_master)
             entries[key] = _Template.of(entries[key], match)
     if is_template:
         saved["param_groups"] = [_Template.of(group, _match_options) for group in groups]
@@ -98,11 +98,22 @@ def _match_options(group: dict[str, Any], has: Has) -> None:
             group.pop(name, None)
     if not has(f"{_checkpoint.LOSS_SCALE}.scale"):
         group.pop(_checkpoint.LOSS_SCALE, None)
+    if not has(_checkpoint.STATE_BITS):
+        group.pop(_checkpoint.STATE_BITS, None)
 
 
-def _match_master(
+def _match_state(
     parameter: Tensor, state: dict[str, Any], set_master: SetMaster, entry: dict[str, Any], has: Has
 ) -> None:
+    """`state`, the optimizer's own, changes with `entry`, so that a load in place reaches it."""
+    names = _moments.WIDE if _moments.is_coded(entry) else _moments.CODED
+    if _moments.exist(entry) and has(names[0]):
+        if names is _moments.CODED:
+            _moments.to_8_bits(state, parameter)
+        else:  # all are loaded at once, and the GPU may have no room for them
+            _moments.to_32_bits(state, parameter)
+            state.update({name: state[name].cpu() for name in names})
+        _moments.replace(entry, {name: state[name] for name in names})
     name = next(filter(has, MASTER_NAMES), None)
     if name is None:
         _tensors.store_master(entry, None)

@@ -16,10 +16,10 @@ from .._build._extension import PLAIN_TYPES
 from .._grads import _gradients, _wide
 from .._kernels import _norm
 from .._kernels._adamw import Scaling
-from . import _checkpoint, _dcp, _loan, _tensors
+from . import _checkpoint, _dcp, _loan, _moments, _tensors
 from ._base import Base, Closure, evaluate, multiply
 from ._loan import Gradients, Loan
-from ._tensors import MASTER, MASTER_NAMES, REMAINDER, is_16_bit, is_trained, local
+from ._tensors import MASTER, MASTER_NAMES, is_16_bit, is_trained, local
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -137,6 +137,7 @@ class MasterWeights(Base):
     def _fit(self, parameter: Tensor) -> None:
         state, master = self.state.get(parameter, {}), None
         _tensors.check_shapes(state, MASTER_NAMES, parameter)
+        _moments.to_32_bits(state, parameter)  # a distributed checkpoint may have loaded 8 in place
         if not is_16_bit(parameter):
             _tensors.merge_master(parameter, state)
             self._masters.pop(parameter, None)
@@ -314,6 +315,8 @@ class MasterWeights(Base):
         for parameter in filter(is_16_bit, map(parameters.__getitem__, saved.states)):
             if parameter not in self._masters:
                 self._master_with(parameter, _tensors.whole_master(parameter, {}))
+        for position, given in saved.states.items():
+            _moments.to_32_bits(given, parameters[position])
         for group, given in zip(groups, saved.plain["param_groups"], strict=True):
             # Our AdamW saves no `fused`, say.
             given.update({k: v for k, v in group.items() if k in self.defaults and k not in given})
@@ -338,7 +341,7 @@ class MasterWeights(Base):
         inner, masters = object.__new__(type(self._inner)), {}
         vars(inner).update(vars(self._inner), state=defaultdict(dict, self.state))
         for parameter in self._all_parameters():
-            if (entry := self.state.get(parameter, {})).keys() in ({MASTER}, {REMAINDER}):
+            if (entry := self.state.get(parameter)) and entry.keys() <= {*MASTER_NAMES}:
                 masters[parameter] = entry
                 del inner.state[parameter]
         return {"_inner": inner, "_entries": masters} | self._settings()
@@ -363,7 +366,14 @@ def _layout(parameter: Tensor, state: dict[str, Any]) -> object:
     """It changes when the parameter is moved, cast or laid out anew, or gets another master."""
     weight = local(parameter)
     master = id(_tensors.stored_master(state))
-    return weight.device, weight.dtype, weight.shape, weight.stride(), master
+    return (
+        weight.device,
+        weight.dtype,
+        weight.shape,
+        weight.stride(),
+        master,
+        _moments.is_coded(state),
+    )
 
 
 def _move_state(state: dict[str, Any], parameter: Tensor) -> None:

@@ -12,9 +12,10 @@ from .._kernels import _checks, _masters
 from .._torch_internals import local_shard as local
 from .._torch_internals import local_shards
 
-# A parameter's state has its master under one of these names: whole, or as a bf16 remainder. A load
-# or a cast may leave the one that the optimizer does not use. The next step converts it.
-MASTER, REMAINDER = MASTER_NAMES = "master", "master_remainder"
+# A parameter's state has its master under one of these names: whole, or as a bf16 remainder of 16
+# or 8 bits. A load or a cast may leave one that the optimizer does not use, until the next step.
+MASTER, REMAINDER, BYTE = MASTER_NAMES = "master", "master_remainder", "master_remainder_8bit"
+MASTER_DTYPES = {MASTER: torch.float32, REMAINDER: torch.int16, BYTE: torch.int8}
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -118,15 +119,20 @@ def owned(value: Any, given: Any, own: Container[int]) -> Any:
 
 
 def stored_master(state: Mapping[str, Any]) -> Tensor | None:
-    return state.get(MASTER, state.get(REMAINDER))
+    return state[MASTER] if MASTER in state else state.get(REMAINDER, state.get(BYTE))
+
+
+def name_of(master: Tensor) -> str:
+    return (
+        MASTER if master.is_floating_point() else BYTE if master.dtype is torch.int8 else REMAINDER
+    )
 
 
 def store_master(state: dict[str, Any], master: Tensor | None) -> None:
     """In place of the one that `state` has. An integer one is a remainder."""
     name = None
     if master is not None:
-        name = MASTER if master.is_floating_point() else REMAINDER
-        state[name] = master
+        state[name := name_of(master)] = master
     for other in {*MASTER_NAMES} - {name}:
         state.pop(other, None)
 
@@ -144,12 +150,28 @@ def whole_master(parameter: Tensor, state: Mapping[str, Any]) -> Tensor:
 @torch.no_grad()
 def converted_master(parameter: Tensor, state: Mapping[str, Any], name: str) -> Tensor:
     """A new tensor, of the kind that is stored under `name`."""
-    whole = whole_master(parameter, state).float()
     if name == MASTER:
-        return whole
-    remainder = torch.empty_like(parameter, dtype=torch.int16)
-    local(remainder).copy_(_masters.remainder_of(local(whole)))
-    return remainder
+        return whole_master(parameter, state).float()
+    converted, stored = torch.zeros_like(parameter, dtype=MASTER_DTYPES[name]), stored_master(state)
+    if stored is not None and not stored.is_floating_point():  # the weight may be yet to load
+        remainder = local(placed_like(stored, parameter)).short()
+        if name_of(stored) == BYTE:
+            remainder = (remainder * 256).clamp_(min=-_masters.LARGEST_REMAINDER)
+    elif stored is not None or parameter.dtype is not torch.bfloat16:
+        remainder = _masters.remainder_of(local(whole_master(parameter, state)).float())
+    else:
+        return converted
+    local(converted).copy_(_masters.byte_of(remainder) if name == BYTE else remainder)
+    return converted
+
+
+def narrow_master(parameter: Tensor, state: dict[str, Any]) -> None:
+    """To 24 bits. A whole master whose weight is yet to load has to wait for the next step."""
+    stored = stored_master(state)
+    if stored is None or parameter.dtype is not torch.bfloat16 or BYTE in state:
+        return
+    if MASTER not in state or torch.equal(local(stored).bfloat16(), local(parameter)):
+        store_master(state, converted_master(parameter, state, BYTE))
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch import nn
 
 import fused_wgrad as fw
 from fused_wgrad._kernels import _masters
-from fused_wgrad._optim import _adamw
+from fused_wgrad._optim import _adamw_state
 
 from helpers import (
     BF16,
@@ -213,7 +213,7 @@ def test_the_second_moment_is_as_exact_in_any_layout(device, layout):
 @pytest.mark.gpu
 def test_python_checks_no_tensor_in_a_later_step(monkeypatch):
     optimizer = follow_torch([full(1.0, "cuda", dtype) for dtype in DTYPES], fw.AdamW, 2)
-    monkeypatch.delattr(_adamw, "_fits")
+    monkeypatch.delattr(_adamw_state, "fits")
     before = optimizer.state[weight := optimizer.param_groups[0]["params"][0]]["step"].item()
     optimizer.step()
     assert optimizer.state[weight]["step"] == before + 1

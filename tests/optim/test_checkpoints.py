@@ -189,7 +189,7 @@ def _drop_a_master(saved):
 
 
 DAMAGE = {
-    "version": lambda saved: saved.update(format_version=3),
+    "version": lambda saved: saved.update(format_version=4),
     "no version": lambda saved: saved.pop("format_version"),
     "no state": lambda saved: saved.pop("state"),
     "no groups": lambda saved: saved.pop("param_groups"),

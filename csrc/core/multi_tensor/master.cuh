@@ -43,4 +43,22 @@ struct MasterRemainder {
   }
 };
 
+// The same in steps of 256, so that the master has 24 bits. A tie goes to the larger weight.
+struct MasterByte {
+  using Rest = int8_t;
+
+  __device__ static float join(gpu::BFloat16 weight, int8_t byte) {
+    const float wide = static_cast<float>(weight);
+    const float master = __uint_as_float(__float_as_uint(wide) + byte * 256);
+    return isnan(master) ? wide : master;
+  }
+  // `noise` is a random byte.
+  __device__ static void split(float master, unsigned noise, gpu::BFloat16& weight, int8_t& byte) {
+    const unsigned bits = (isnan(master) ? 0x7fc00000 : __float_as_uint(master)) + noise + 0x8000;
+    const uint16_t upper = bits >> 16;
+    memcpy(static_cast<void*>(&weight), &upper, sizeof(upper));
+    byte = bits >> 8 ^ 0x80;
+  }
+};
+
 }  // namespace fused_wgrad
