@@ -23,6 +23,7 @@ from . import (
     host,
     narrow,
     norm,
+    one_card,
     rivals,
     stacks,
     step,
@@ -35,6 +36,7 @@ from .table import Table
 # Those that time the host most closely run before the profiler has been loaded.
 SUITES: dict[str, Callable[[], list[Table]]] = {
     "rivals": rivals.run,
+    "one_card": one_card.run,
     "host": host.run,
     "narrow": narrow.run,
     "gemm": gemm.run,
@@ -51,11 +53,6 @@ SUITES: dict[str, Callable[[], list[Table]]] = {
     "step": step.run,
     "stacks": stacks.run,
 }
-
-
-def _machine() -> str:
-    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {runtime}"
 
 
 def _write(results: dict[str, Any], folder: Path) -> None:
@@ -121,7 +118,7 @@ def main() -> None:
     race = partial(rivals.run, arguments.workloads, arguments.contenders, arguments.steps)
     suites, failed = SUITES | {"rivals": race}, []
     for name in arguments.suites or SUITES:
-        print(f"## {name}, on {_machine()}\n", flush=True)
+        print(f"## {name}, on {timing.machine()}\n", flush=True)
         torch.manual_seed(0)
         started = time.monotonic()
         try:
@@ -133,7 +130,7 @@ def main() -> None:
         else:
             print("\n".join(table.markdown() for table in tables))
             results[name] = {
-                "machine": _machine(),
+                "machine": timing.machine(),
                 "copy_rate": timing.copy_rate() / 1e6,
                 "tables": [dataclasses.asdict(table) for table in tables],
             }

@@ -30,6 +30,8 @@ _CONTENDERS = {
     "torchao": ("torchao: all in bf16, with FP8 products", "#e08a1e"),
     "ours": ("fused_wgrad: fp32 gradients and state", "#0b5fd0"),
     "ours, fuse_loss": ("fused_wgrad with fuse_loss=True", "#7fb0f0"),
+    "ours, state_bits=8": ("fused_wgrad with state_bits=8", "#1fb5c9"),
+    "ours, fp8": ("fused_wgrad with fp8=True", "#6a3dc4"),
 }
 _RIVAL_STYLES = [("#8c8c8c", "s"), ("#e08a1e", "^"), ("#4a9d5b", "D"), ("#9467bd", "v")]
 
@@ -99,7 +101,7 @@ def plot_rivals(tables: list[Table], caption: str, path: Path) -> None:
     if not chosen:
         return
     labels = list(chosen[0].rows)
-    figure = Figure(figsize=(11, 1.4 + 1.1 * len(labels)), layout="constrained")
+    figure = Figure(figsize=(11, 1.4 + 1.4 * len(labels)), layout="constrained")
     panels = figure.subplots(1, len(chosen), sharey=True, squeeze=False)[0]
     for axes, table in zip(panels, chosen, strict=True):
         _draw_bars(axes, table, labels)

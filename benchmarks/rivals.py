@@ -49,6 +49,8 @@ CONTENDERS = {
     "bf16": "pure bf16",
     "ours": "ours",
     "fuse_loss": "ours, fuse_loss",
+    "8-bit": "ours, state_bits=8",
+    "fp8": "ours, fp8",
 }
 PEERS = ["flashoptim", "torchao"]  # contenders that need the package of their name
 
@@ -56,8 +58,9 @@ PEERS = ["flashoptim", "torchao"]  # contenders that need the package of their n
 def _step(contender: str, model: Any) -> training.Step:
     """Sets up all but the compiling."""
     if contender.startswith("ours"):
-        fw.convert(model, fuse_loss=contender == "ours, fuse_loss")
-        return training.step_of(model, training.our_adamw(model))
+        fw.convert(model, fp8="fp8" in contender, fuse_loss="fuse_loss" in contender)
+        bits = 8 if "state_bits=8" in contender else 32
+        return training.step_of(model, training.our_adamw(model, bits))
     if contender == "flashoptim":
         from flashoptim import FlashAdamW
 

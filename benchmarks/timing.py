@@ -26,6 +26,11 @@ MICROSECONDS_PER_TURN = 3000
 PEAK_FLOPS = 790e12  # of a large bf16 product on an H100 or H200
 
 
+def machine() -> str:
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {runtime}"
+
+
 def peer(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name)

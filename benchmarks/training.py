@@ -81,8 +81,8 @@ def stock_adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
 
-def our_adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return fw.AdamW(model.parameters(), lr=LEARNING_RATE, max_norm=MAX_NORM)
+def our_adamw(model: nn.Module, state_bits: int = 32) -> torch.optim.Optimizer:
+    return fw.AdamW(model.parameters(), lr=LEARNING_RATE, max_norm=MAX_NORM, state_bits=state_bits)
 
 
 def step_of(

@@ -15,6 +15,8 @@ from .table import Table
 LLAMA_8B_LAYER = [6144 * 4096, 4096 * 4096, 28672 * 4096, 14336 * 4096, 4096, 4096]
 SMALL_LLAMA = [*[256 * 256] * 4, *[512 * 256] * 3, 256, 256] * 12
 BYTES_MOVED = 32  # the norm reads 4; the pass reads 16 and writes 12
+BYTES_MOVED_IN_8_BITS = 18.5
+IN_8_BITS = "AdamW, state_bits=8"
 LR = 1e-3
 
 # Gives its parameters gradients, updates, and returns the first one's fp32 value.
@@ -71,6 +73,9 @@ CONTENDERS: dict[str, Callable[[list[Tensor], float], Contender]] = {
         _ours, lambda given, limit: fw.MasterWeights(_fused_adamw(given), max_norm=limit)
     ),
     "AdamW": partial(_ours, lambda given, limit: fw.AdamW(given, LR, max_norm=limit)),
+    IN_8_BITS: partial(
+        _ours, lambda given, limit: fw.AdamW(given, LR, max_norm=limit, state_bits=8)
+    ),
 }
 
 
@@ -103,14 +108,14 @@ def times(
     )
     expected = contenders["stock, fp32 weights"][2]()
     for name, (*_, result) in contenders.items():
-        timing.check_close(name, result(), expected, 1e-5)
+        timing.check_close(name, result(), expected, 1e-2 if name == IN_8_BITS else 1e-5)
     return found
 
 
 def run() -> list[Table]:
     rivals = ["stock, fp32 weights", "separate passes"]
-    # All the contenders together hold 17 GB for each layer.
-    sizes = LLAMA_8B_LAYER * max(1, min(4, torch.cuda.mem_get_info()[1] // 19_000_000_000))
+    # All the contenders together hold 19 GB for each layer.
+    sizes = LLAMA_8B_LAYER * max(1, min(4, torch.cuda.mem_get_info()[1] // 21_000_000_000))
     floor = timing.floor(0, BYTES_MOVED * sum(sizes)) / 1e3
     gpu = Table(
         f"The update of {sum(sizes) / 1e6:.0f} M parameters in {len(sizes)} tensors, GPU time",
@@ -121,9 +126,13 @@ def run() -> list[Table]:
     cases = {"It clips": (1.0, 0), "It need not clip": (1e9, 0), "Half are zeros": (1.0, 0.5)}
     for label, (max_norm, idle) in cases.items():
         gpu.rows[label] = {"floor": floor} | times(sizes, max_norm, "cuda", False, 9, idle)
+    clips = gpu.rows["It clips"]
     gpu.notes = [
-        f"`AdamW` takes {gpu.rows['It clips']['AdamW'] / floor:.3f}x the floor, which is "
+        f"`AdamW` takes {clips['AdamW'] / floor:.3f}x the floor, which is "
         f"{BYTES_MOVED} bytes a parameter at the copy rate",
+        f"`{IN_8_BITS}` is **{clips['AdamW'] / clips[IN_8_BITS]:.3f}x** as fast, and takes "
+        f"{clips[IN_8_BITS] / floor * BYTES_MOVED / BYTES_MOVED_IN_8_BITS:.3f}x its own floor of "
+        f"{BYTES_MOVED_IN_8_BITS} bytes",
         "All but stock have bf16 weights. `MasterWeights` holds `torch.optim.AdamW(fused=True)`",
     ]
     host = Table("The update of a small model, host time", "ms", ours="AdamW", rivals=rivals)
