@@ -85,6 +85,20 @@ def after_backward(callback: Callable[[], None]) -> None:
         _queue_callback(if_outermost)
 
 
+# The nodes that pass a gradient on with its elements in the same order.
+CAST_NODE = "ToCopyBackward0"
+RESHAPE_NODES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
+
+
+def swaps_two_dimensions(node: Any) -> bool | None:
+    """For the node of a matrix. None unless it is a transpose, a permutation or a copy."""
+    if node.name() == "TransposeBackward0":
+        return node._saved_dim0 % 2 != node._saved_dim1 % 2
+    if node.name() == "PermuteBackward0":
+        return node._saved_dims[0] % 2 == 1
+    return {"TBackward0": True, "CloneBackward0": False}.get(node.name())
+
+
 # An identity whose backward raises.
 delayed_error = _find("_C._functions.DelayedError")
 
@@ -281,6 +295,14 @@ def local_shards(tensors: list[Any]) -> list[Any]:
     return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
+def dtensor_behind(local: Tensor) -> Tensor | None:
+    """The leaf whose `to_local()` this is, if its gradient is placed as the leaf is."""
+    node: Any = local.grad_fn
+    if node is None or node.name() != "_ToTorchTensorBackward" or node.grad_placements:
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
 def load_symmetric_memory() -> Any:
     """Buffers that other ranks can read. Importing it takes long, and only one transport does."""
     return importlib.import_module("torch.distributed._symmetric_memory")
@@ -308,6 +330,16 @@ def asked_once_by_dynamo(question: Question) -> Question:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     vars(question)["_dynamo_marked_constant"] = True
     return question
+
+
+def even_in_checkpoint(function: Callable[..., Any], *arguments: Any) -> None:
+    """Calls it. Dynamo refuses a side effect in a checkpoint, even one that is undone there."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            function, *arguments
+        )
+    else:
+        function(*arguments)
 
 
 def is_compiled_autograd_on() -> bool:

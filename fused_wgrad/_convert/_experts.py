@@ -88,8 +88,6 @@ class ExpertsKind(Kind):
         registry = getattr(sys.modules.get(_REGISTRY_MODULE), "ALL_EXPERTS_FUNCTIONS", None)
         if registry is None or _registry_of(module) is not registry:
             return f"{type(module).__name__} has a forward of its own"
-        if "forward" in vars(module) and "_hf_hook" not in vars(module):
-            return "its forward has been replaced"
         if parametrize.is_parametrized(module):
             return "it is parametrized, so autograd must see its gradients"
         selected = _stock_config(module)._experts_implementation

@@ -14,7 +14,7 @@ from .._layers._linear import TransposedLinear
 
 _NOT_RUN = (
     "it was not called in training mode, or ran on a DTensor or another tensor subclass, in fp64, "
-    "or under torch.func or compiled autograd"
+    "on a cast or a reshape of its weight, or under torch.func or compiled autograd"
 )
 
 

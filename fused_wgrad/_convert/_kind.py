@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+PARAMETRIZED = "it is parametrized, so autograd must see its gradients"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -73,12 +75,12 @@ class LayerKind(Kind):
         return stock is not None and isinstance(module, stock)
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if "forward" in vars(module) and _name_of_own_forward(module) is None:
+        if has_replaced_forward(module):
             return "its forward has been replaced"
         if not self.can_take_over(type(module).forward):
             return f"{type(module).__name__} has a forward of its own"
         if parametrize.is_parametrized(module):
-            return "it is parametrized, so autograd must see its gradients"
+            return PARAMETRIZED
         return None
 
     def can_take_over(self, forward: Any) -> bool:
@@ -116,7 +118,8 @@ class LayerKind(Kind):
             # Pickle finds classes by name, and this one has no name of its own.
             return _new_fused, (original,), module.__getstate__()
 
-        bases = (original, self.fused) if issubclass(self.fused, stock) else (self.fused, original)
+        is_stock_like = stock is not nn.Module and issubclass(self.fused, stock)
+        bases = (original, self.fused) if is_stock_like else (self.fused, original)
         members = {"__reduce_ex__": __reduce_ex__, "_stock_class": original}
         return type(
             original.__name__,
@@ -134,6 +137,10 @@ class LayerKind(Kind):
             bases = tuple(map(self._stock_of, switched.__bases__))
             return type(switched.__name__, bases, dict(vars(switched)))
         return switched
+
+
+def has_replaced_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) and _name_of_own_forward(module) is None
 
 
 def _name_of_own_forward(module: nn.Module) -> str | None:

@@ -1,12 +1,14 @@
 """Switches a model's modules to the fused backward, and back."""
 
+import warnings
 from typing import TypeVar
 
 import torch
 from torch import nn
 
 from .._grads import _wide
-from . import _fp8
+from .._norms._sharding import split_layers
+from . import _fp8, _resizing
 from ._kind import Kind, LayerKind, Options
 from ._table import KINDS
 
@@ -24,8 +26,8 @@ def convert(
 ) -> ModuleT:
     """Gives each layer of `module` that we know the fused backward, in place.
 
-    Returns `module`. Parameters, hooks and the state_dict stay as they are. A layer with a
-    `forward` of its own is left alone. Converting again replaces the options.
+    Returns `module`. Parameters, hooks and the state_dict stay as they are. Converting again
+    replaces the options.
 
     Args:
         grad_dtype: `torch.float32` gives every 16-bit parameter an fp32 `.grad`, converted layer or
@@ -57,7 +59,9 @@ def convert(
             if obstacle is None and not any(p.requires_grad for p in found.parameters()):
                 outcome += " (frozen, so it has no gradient to fuse)"
             print(f"{name or type(found).__name__}: {outcome}")
+    _warn_if_nothing_fuses(module)
     _fp8.mark(module, fp8)
+    _resizing.follow(module, True)
     _wide.track(module, widens_all=grad_dtype is not None)
     return module
 
@@ -68,8 +72,19 @@ def unconvert(module: ModuleT) -> ModuleT:
         if kind.is_switched(found):
             kind.restore(found)
     _fp8.mark(module, False)
+    _resizing.follow(module, False)
     _wide.release(module)
     return module
+
+
+def _warn_if_nothing_fuses(root: nn.Module) -> None:
+    known = known_modules(root)
+    is_any_switched = any(kind.is_switched(found) for _, found, kind in known)
+    if not is_any_switched and split_layers.isdisjoint(root.modules()):
+        obstacles = (kind.obstacle(found) for _, found, kind in known)
+        why = next(filter(None, obstacles), "it has no linear layer, embedding or experts")
+        message = f"convert found nothing to convert in this {type(root).__name__}: {why}"
+        warnings.warn(message, stacklevel=3)
 
 
 def known_modules(root: nn.Module) -> list[tuple[str, nn.Module, Kind]]:

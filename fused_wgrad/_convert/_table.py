@@ -4,12 +4,12 @@ from ._causal_lm import CausalLMKind
 from ._default_loss import DefaultLossKind
 from ._experts import ExpertsKind
 from ._kind import Kind
-from ._products import ProductKind
+from ._own_forward import OwnForwardKind
 from ._torch_layers import AttentionKind, Conv1DKind, EmbeddingKind, GroupedLinearKind, LinearKind
 
 KINDS: tuple[Kind, ...] = (
     LinearKind(),
-    ProductKind(),
+    OwnForwardKind(),
     Conv1DKind(),
     EmbeddingKind(),
     AttentionKind(),

@@ -10,7 +10,7 @@ from .._layers._embedding import Embedding, unfused_option
 from .._layers._grouped_linear import GroupedLinear
 from .._layers._linear import Linear, TransposedLinear
 from ._kind import LayerKind, Options
-from ._products import ProductKind
+from ._own_forward import OwnForwardKind
 
 
 class LinearKind(LayerKind):
@@ -21,7 +21,7 @@ class LinearKind(LayerKind):
         return nn.Linear
 
     def matches(self, module: nn.Module) -> bool:
-        return super().matches(module) and not ProductKind().matches(module)
+        return super().matches(module) and not OwnForwardKind().matches(module)
 
     def is_switched(self, module: nn.Module) -> bool:
         return isinstance(module, Linear) or vars(module).get("cls_to_become") is Linear
@@ -50,10 +50,8 @@ class EmbeddingKind(LayerKind):
     def stock(self) -> type[nn.Module]:
         return nn.Embedding
 
-    def can_take_over(self, forward: Any) -> bool:
-        """Ours goes under a subclass's forward, so one that scales the rows still does."""
-        names = getattr(getattr(forward, "__code__", None), "co_names", ())
-        return super().can_take_over(forward) or {"super", "forward"} <= set(names)
+    def matches(self, module: nn.Module) -> bool:
+        return super().matches(module) and not OwnForwardKind().matches(module)
 
     def obstacle(self, module: nn.Module) -> str | None:
         assert isinstance(module, nn.Embedding)

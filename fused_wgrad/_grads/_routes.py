@@ -17,6 +17,7 @@ Hook = TypeVar("Hook")
 Listener = Callable[[Tensor, str | None], None]
 
 listeners: dict[Listener, dict[str, None]] = {}  # each with the remarks made to it, in order
+stock_calls: dict[object, dict[int, str]] = {}  # for each open report, by the weight's id
 
 
 @contextmanager
@@ -31,6 +32,12 @@ def listening(listener: Listener, remarks: dict[str, None]) -> Iterator[None]:
 def note(parameter: Tensor, obstacle: str | None) -> None:
     for listener in tuple(listeners):
         listener(parameter, obstacle)
+
+
+def note_stock_call(weight: Tensor, why: str) -> None:
+    """A layer has made stock's operations, so autograd will bring its gradients."""
+    for reasons in stock_calls.values():
+        reasons[id(weight)] = why
 
 
 def remark(text: str) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from .. import _torch_internals as internals
 from .._build import _autograd, _extension
+from .._grads import _routes
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -24,7 +25,25 @@ def is_eager_call(input: Tensor, weight: Tensor) -> bool:
 def is_plain_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Eager, and on plain tensors, whether gradients are on or off."""
     are_plain = is_eager() and is_plain(input) and is_plain(weight) and not input.is_nested
-    return are_plain and (bias is None or is_plain(bias))
+    if are_plain and (bias is None or is_plain(bias)):
+        return True
+    if not torch.compiler.is_dynamo_compiling() and _routes.stock_calls:
+        _routes.note_stock_call(weight, why_not_plain(input, weight, bias))
+    return False
+
+
+def why_not_plain(*tensors: Tensor | None) -> str:
+    """In the words that `report` prints."""
+    if internals.in_functorch():
+        return "its layer ran under torch.func"
+    if internals.in_forward_mode():
+        return "its layer ran under forward-mode differentiation"
+    for tensor in (tensor for tensor in tensors if tensor is not None):
+        if type(tensor) not in _extension.PLAIN_TYPES:
+            return f"its layer ran on a {type(tensor).__name__}"
+        if tensor.is_nested or not is_plain(tensor):
+            return "its layer ran on a nested or sparse tensor"
+    return "its layer was being traced"
 
 
 def is_eager() -> bool:
@@ -46,8 +65,7 @@ def is_compiled_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
 def is_traceable_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """The same, whether gradients are on or off."""
     return (
-        torch.compiler.is_dynamo_compiling()
-        and _can_trace()
+        is_traceable_pass()
         and type(input) in _extension.PLAIN_TYPES
         and not input.is_nested
         and type(weight) is nn.Parameter
@@ -56,7 +74,11 @@ def is_traceable_call(input: Tensor, weight: Tensor, bias: Tensor | None = None)
 
 
 def is_compiled_pass() -> bool:
-    return torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and _can_trace()
+    return torch.is_grad_enabled() and is_traceable_pass()
+
+
+def is_traceable_pass() -> bool:
+    return torch.compiler.is_dynamo_compiling() and _can_trace()
 
 
 @internals.asked_once_by_dynamo  # traced, it would add guards that every call must check
@@ -83,5 +105,6 @@ for _question in (
     is_compiled_call,
     is_traceable_call,
     is_compiled_pass,
+    is_traceable_pass,
 ):
     internals.hide_from_dynamo(_question)

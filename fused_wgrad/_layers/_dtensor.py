@@ -47,16 +47,17 @@ def split_gradients(
     weight: Any, bias: Any, input: Tensor, grad_output: Tensor, sm_margin: int = 0
 ) -> tuple[Tensor | None, Tensor | None]:
     """From plain operands, whose products are this rank's shards of the gradients."""
-
-    def destination(parameter: Any) -> _ShardDestination:
-        if parameter is None:
-            return _ShardDestination(None, grad_output, [], ())
-        placements = list(map(_PLACEMENTS.index, parameter.placements))
-        return _ShardDestination(parameter, grad_output, placements, local_shard(parameter).shape)
-
-    with destination(weight) as to_weight, destination(bias) as to_bias:
+    with destination(weight, grad_output) as to_weight, destination(bias, grad_output) as to_bias:
         to_weight.add_product(input, grad_output, to_bias, sm_margin=sm_margin)
     return to_weight.result, to_bias.result
+
+
+def destination(parameter: Any, operand: Tensor) -> Destination:
+    """For this rank's shard of a gradient that is placed as its parameter is."""
+    if parameter is None:
+        return Destination(None, operand)
+    shape = local_shard(parameter).shape
+    return _ShardDestination(parameter, operand, parameter.placements, shape)
 
 
 @_compiled.backward_operator("shard_linear_backward")
@@ -71,9 +72,10 @@ def _shard_gradients(
 ) -> _compiled.Gradients:
     sizes = grad_output.shape[-1], input.shape[-1]
     shape = sizes[::-1] if transposed else sizes
+    placements = [tuple(_PLACEMENTS[index] for index in each) for each in (of_weight, of_bias)]
     with (
-        _ShardDestination(weight, grad_output, of_weight, shape) as to_weight,
-        _ShardDestination(bias, grad_output, of_bias, sizes[:1]) as to_bias,
+        _ShardDestination(weight, grad_output, placements[0], shape) as to_weight,
+        _ShardDestination(bias, grad_output, placements[1], sizes[:1]) as to_bias,
     ):
         to_weight.add_product(input, grad_output, to_bias, transposed=transposed)
     return to_weight.result, to_bias.result
@@ -110,10 +112,14 @@ class _ShardDestination(Destination):
     """Takes this rank's part, of `shape`, of a gradient that lies as `placements` say."""
 
     def __init__(
-        self, parameter: Tensor | None, operand: Tensor, placements: list[int], shape: Sequence[int]
+        self,
+        parameter: Tensor | None,
+        operand: Tensor,
+        placements: tuple[Placement, ...],
+        shape: Sequence[int],
     ) -> None:
         super().__init__(parameter, operand)
-        self._placements, self._shape = tuple(_PLACEMENTS[i] for i in placements), shape
+        self._placements, self._shape = placements, shape
 
     def _open_in_place(self) -> None:
         parameter, main_grad = self._parameter, self._slot.buffer

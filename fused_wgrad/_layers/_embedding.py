@@ -21,29 +21,40 @@ class Embedding(nn.Embedding):
     _fuses_compiled = True
 
     def forward(self, input: Tensor) -> Tensor:
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         if torch.jit.is_scripting():
-            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
             return F.embedding(input, self.weight, self.padding_idx, *options)
         else:  # TorchScript does not compile this branch
-            return _look_up(self, input)
+            return look_up(input, self.weight, self.padding_idx, *options, self._fuses_compiled)
 
 
-def _look_up(layer: Embedding, ids: Tensor) -> Tensor:
-    weight = layer.weight
+def look_up(
+    ids: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    fuse_compiled: bool = True,
+) -> Tensor:
+    """`F.embedding`."""
     is_tensor = isinstance(weight, Tensor)  # not while torch.fx traces
     trains = is_tensor and weight.requires_grad and weight.is_floating_point()
-    if trains and unfused_option(layer) is None and weight.numel() > 0:
-        skipped = _NO_ROW if layer.padding_idx is None else layer.padding_idx % weight.shape[0]
+    has_options = max_norm is not None or scale_grad_by_freq or sparse
+    rows = weight.shape[0] if trains and weight.dim() == 2 and weight.numel() > 0 else 0
+    if not has_options and -rows <= (padding_idx or 0) < rows:
+        skipped = _NO_ROW if padding_idx is None else padding_idx % rows
         if is_eager_call(ids, weight):
             module = _autograd.module or _autograd.load()
             output = None if module is None else module.try_embedding(ids, weight, skipped)
             return _fused(ids, weight, skipped) if output is None else output
-        if layer._fuses_compiled and is_compiled_call(ids, weight):
+        if fuse_compiled and is_compiled_call(ids, weight):
             return _compiled_embedding(ids, weight, skipped)
-    return nn.Embedding.forward(layer, ids)
+    return F.embedding(ids, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
 
-internals.hide_from_dynamo(_look_up)  # unless it traces the caller too
+internals.hide_from_dynamo(look_up)  # unless it traces the caller too
 
 
 def unfused_option(layer: nn.Embedding) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_internals import dtensor_behind
 from ._autocast import compute_dtype
 from ._grouped_linear import grouped_affine
 
@@ -28,7 +29,9 @@ def run_experts(
         weight = getattr(experts, name)
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
         rows = rows.to(compute_dtype(weight))
-        return grouped_affine(rows, weight, offs, bias, experts.is_transposed, fuse_compiled)
+        # Under tensor and expert parallelism, transformers has swapped in the local shard.
+        whole = None if torch.compiler.is_dynamo_compiling() else dtensor_behind(weight)
+        return grouped_affine(rows, weight, offs, bias, experts.is_transposed, fuse_compiled, whole)
 
     rows = _Spread.apply(tokens.to(compute_dtype(experts.down_proj)), order, places, top_k)
     if experts.has_gate:

@@ -44,9 +44,18 @@ def try_linear(
     is_compiled = torch.compiler.is_dynamo_compiling()
     if not (is_traceable_call if is_compiled else is_plain_call)(input, weight, bias):
         return None
+    if not fits(input, weight, bias, transposed):
+        return None
+    dtype = compute_dtype(weight)
+    if is_compiled:
+        return _compiled_linear(input, weight, bias, transposed, dtype)
+    return internals.for_split_backward(linear(input, weight, bias, transposed, dtype))
+
+
+def fits(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> bool:
     dtype = compute_dtype(weight)
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    if not (
+    return (
         weight.dim() == 2
         and shape_obstacle(*weight.shape) is None
         and dtype in _extension.KERNEL_DTYPES
@@ -56,11 +65,7 @@ def try_linear(
         and input.shape[-1] == weight.shape[int(not transposed)]
         and input.numel() > 0
         and (bias is None or bias.shape == (weight.shape[int(transposed)],))
-    ):
-        return None
-    if is_compiled:
-        return _compiled_linear(input, weight, bias, transposed, dtype)
-    return internals.for_split_backward(_linear(input, weight, bias, transposed, dtype))
+    )
 
 
 def _is_direct(tensor: Tensor) -> bool:
@@ -160,7 +165,7 @@ def _tell_watchers(weight: Tensor) -> None:
         watcher(weight)
 
 
-def _linear(
+def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype
 ) -> Tensor:
     tensors = (weight, bias, input) if torch.is_grad_enabled() else ()
@@ -182,7 +187,7 @@ def _linear(
     return _apply_fp8(input, weight, bias, saver, (rows, scale, saved, transposed, dtype))
 
 
-_compiled_linear = _compiled.forward_operator("fp8_linear", _linear)
+_compiled_linear = _compiled.forward_operator("fp8_linear", linear)
 internals.hide_from_dynamo(try_linear)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._build import _autograd, _extension
 from .._kernels import _checks, _grouped, _grouped_mm, _reference, _rows
+from .._norms._sharding import is_dtensor
 from .._torch_internals import for_split_backward
 from . import _compiled
 from ._autocast import autocast_operands, compute_dtype
@@ -132,8 +133,12 @@ def grouped_affine(
     bias: Tensor | None,
     transposed: bool,
     fuse_compiled: bool,
+    whole: Tensor | None = None,
 ) -> Tensor:
-    """`grouped_linear`, for arguments that are known to be right, and `safe_offsets`."""
+    """`grouped_linear`, for arguments that are known to be right, and `safe_offsets`.
+
+    `whole` is the DTensor parameter whose local shard `weight` is, and takes the gradient.
+    """
     if torch.compiler.is_dynamo_compiling():
         fuses = fuse_compiled and is_compiled_call(input, weight, bias)
         return _compiled_grouped_linear(input, weight, offs, bias, transposed, fuses)
@@ -146,6 +151,7 @@ def grouped_affine(
     elif not _extension.is_traced(input):
         return _grouped_mm.multiply_each(input, weight if transposed else weight.mT, offs, bias)
     operands = autocast_operands(input, weight)
+    weight = weight if whole is None else whole
     return for_split_backward(_apply_fused(*operands, weight, offs, bias, transposed, False))
 
 
@@ -206,7 +212,8 @@ def grouped_backward(saved: Any, layer: Any, grad_output: Tensor) -> tuple[Tenso
         multiply = _grouped_mm.multiply
         if torch.is_grad_enabled() or not (is_dense or _extension.is_traced(grad_output)):
             # Double backward must reach the weight.
-            multiply, operand = _grouped_mm.multiply_each, weight.to(operand.dtype)
+            local = weight.to_local() if is_dtensor(weight) else weight
+            multiply, operand = _grouped_mm.multiply_each, local.to(operand.dtype)
         grad_input = multiply(grad_output, operand.mT if transposed else operand, offs)
     grad_weight = grad_bias = None
     if input is not None or bias is not None:
@@ -235,7 +242,10 @@ def _gradients(
                 torch.sum(sums, 0, out=sq_norm)
             return has_sums
 
-        with Destination(weight, grad_output) as to:
+        destination: Any = Destination
+        if weight is not None and is_dtensor(weight):
+            from ._dtensor import destination  # slow to import
+        with destination(weight, grad_output) as to:
             to.add_with(kernel, lambda dtype: _grouped_mm.products(*factors, offs, dtype))
         grad_weight = to.result
     if bias is not None:

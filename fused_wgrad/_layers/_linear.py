@@ -17,14 +17,13 @@ from ._calls import (
     is_compiled_call,
     is_compiled_pass,
     is_eager,
-    is_eager_call,
-    is_plain,
+    is_plain_call,
     not_a_view,
 )
 from ._destination import Destination, if_trained, parameter_gradients
 from ._save_first import SaveFirst, saved_tensors, saves_first
 
-_FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
+FUSED_DTYPES = (*_extension.KERNEL_DTYPES, torch.float64)
 
 
 class Linear(nn.Linear):
@@ -82,7 +81,7 @@ def affine(
     if fp8 and (output := _fp8.try_linear(input, weight, bias, transposed)) is not None:
         return output
     if is_dynamo_compiling():
-        if fuse_compiled and _can_fuse_compiled(input, weight, bias, transposed):
+        if fuse_compiled and can_fuse_compiled(input, weight, bias, transposed):
             return _compiled_linear(input, weight, bias, transposed, rows)
     elif (
         (module := _autograd.module)
@@ -96,7 +95,7 @@ def affine(
     ):
         if _autograd.module is None and _autograd.load() is not None:
             return affine(input, weight, bias, transposed, fuse_compiled, rows)
-        return internals.for_split_backward(_fused(input, weight, bias, transposed, rows))
+        return internals.for_split_backward(fused(input, weight, bias, transposed, rows))
     if rows:
         weight, bias = _part(weight, rows), None if bias is None else _part(bias, rows)
     return F.linear(input, weight.t() if transposed else weight, bias)
@@ -110,7 +109,7 @@ def _part(tensor: Tensor, rows: list[int] | None) -> Tensor:
     return tensor[rows[0] : rows[1]] if rows else tensor
 
 
-def _fused(
+def fused(
     input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, rows: list[int] | None
 ) -> Tensor:
     input, operand = autocast_operands(input, weight)
@@ -121,13 +120,13 @@ def _fused(
     return _apply_fused(input, operand, weight, bias, saver, (transposed, rows))
 
 
-_compiled_linear = _compiled.forward_operator("linear", _fused)
+_compiled_linear = _compiled.forward_operator("linear", fused)
 
 
 def can_fuse(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> bool:
     return (
-        is_eager_call(input, weight)
-        and (bias is None or is_plain(bias))
+        torch.is_grad_enabled()
+        and is_plain_call(input, weight, bias)
         and _has_fusable_parameters(weight, bias, transposed)
     )
 
@@ -136,16 +135,14 @@ def _has_fusable_parameters(weight: Tensor, bias: Tensor | None, transposed: boo
     return (
         weight.requires_grad
         and weight.is_leaf
-        and weight.dtype in _FUSED_DTYPES
+        and weight.dtype in FUSED_DTYPES
         and weight.dim() == 2
         and weight.numel() > 0
         and (bias is None or bias.shape == (weight.shape[int(transposed)],))
     )
 
 
-def _can_fuse_compiled(
-    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-) -> bool:
+def can_fuse_compiled(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> bool:
     if is_compiled_call(input, weight, bias):
         return _has_fusable_parameters(weight, bias, transposed)
     are_parameters = all(isinstance(p, nn.Parameter) for p in (weight, bias) if p is not None)

@@ -60,13 +60,15 @@ def test_stocks_layers_cannot_be_shown_to_the_compiler():
 
 
 @pytest.mark.parametrize(
-    ("name", "compiles"), [("llama", False), ("llama", True), ("gpt2", False), ("falcon", False)]
+    ("name", "compiles"),
+    [("llama", False), ("llama", True), ("gpt2", False), ("falcon", False), ("falcon", True)],
 )
 def test_every_layer_but_the_head_runs_in_fp8(device, name, compiles):
     torch.compiler.reset()
     stock = small_model(name, device, vocab_size=128, initializer_range=0.02)
     model, inputs = fw.convert(copy.deepcopy(stock), fp8=True), batch(device)
-    for block in model.model.layers if compiles else ():
+    blocks = model.model.layers if name == "llama" else model.transformer.h
+    for block in blocks if compiles else ():
         block.compile(backend="aot_eager", fullgraph=True)
 
     def run(model=model):

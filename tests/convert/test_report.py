@@ -56,11 +56,17 @@ def compiled(model, input):
     ).sum().backward()
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 REASONS = {
     "tensor hook": hooked,
     "fuse_compiled=False": compiled,
     "another operation": lambda m, x: (m(x).sum() + m[0].weight.sum()).backward(),
-    "without calling": lambda m, x: (x @ m[0].weight).sum().backward(),
+    "not fused uses it (MmBackward0)": lambda m, x: (x @ m[0].weight).sum().backward(),
+    "torch.func": lambda m, x: torch.vmap(m)(x).sum().backward(),
+    "on a Tagged": lambda m, x: m(x.as_subclass(Tagged)).sum().backward(),
     "autograd.grad": lambda m, x: torch.autograd.grad(m(x).sum(), m[0].weight),
     "not converted": lambda m, x: fw.unconvert(m)(x).sum().backward(),
     "no gradient": lambda m, x: m[2](x).sum().backward(),
@@ -72,7 +78,38 @@ def test_each_other_parameter_has_its_reason(device, reason):
     model = network(device)
     with fw.report(model) as report:
         REASONS[reason](model, randn(4, 8, device=device))
-    assert reason in reason_for("0.weight", report)
+    assert [each for each in REASONS if each in reason_for("0.weight", report)] == [reason]
+
+
+def test_each_gradients_dtype_is_given():
+    model = network().bfloat16()
+
+    def lines():
+        with fw.report(model) as report:
+            model(randn(4, 8).bfloat16()).sum().backward()
+        model.zero_grad()
+        return str(report).splitlines()
+
+    assert lines()[1] == "Gradients are torch.bfloat16."
+    model[0].weight.main_grad = torch.zeros(8, 8)
+    assert lines()[1:3] == [
+        "Gradients are torch.bfloat16, but for these.",
+        "In torch.float32: 0.weight.",
+    ]
+    fw.convert(model, grad_dtype=FP32)
+    assert lines()[1] == "Gradients are torch.float32."
+    assert lines()[-1].split() == ["1.bias", "8", "torch.float32"]
+
+
+@pytest.mark.parametrize(
+    "layer, why",
+    [(nn.Conv2d(1, 1, 1), "no linear layer"), (nn.Embedding(2, 2, sparse=True), "uses sparse")],
+)
+def test_convert_warns_once_if_it_finds_nothing(layer, why, recwarn):
+    fw.convert(nn.Sequential(layer, nn.Linear(1, 1)))
+    assert not recwarn
+    fw.convert(nn.Sequential(layer, copy.deepcopy(layer)))
+    assert [why in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_frozen_and_parametrized_layers():

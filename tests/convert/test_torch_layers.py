@@ -1,8 +1,7 @@
-"""Subclasses of nn.Linear, and attention's projections."""
+"""Attention's projections, and torch's own layers together."""
 
 import contextlib
 import copy
-import pickle
 
 import pytest
 import torch
@@ -23,29 +22,6 @@ class Product(nn.Linear):
 class Functional(nn.Linear):
     def forward(self, input):
         return F.linear(input, self.weight, self.bias)
-
-
-class Halved(nn.Linear):
-    def forward(self, input):
-        return F.linear(input, self.weight / 2, self.bias)
-
-
-class Switched(nn.Linear):
-    def forward(self, input):
-        return F.linear(input, self.weight, self.bias if self.training else None)
-
-
-@pytest.mark.parametrize("subclass", [Product, Functional, Halved, Switched])
-def test_a_subclass_is_fused_only_if_it_spells_out_the_product(device, subclass):
-    stock, input = subclass(16, 8, device=device), randn(5, 16, device=device)
-    fused = pickle.loads(pickle.dumps(fw.convert(copy.deepcopy(stock))))
-    with fw.report(fused) as report:
-        with torch.autocast(device, BF16):
-            output, expected = fused(input), stock(input)
-        (output + expected).sum().backward()
-    assert output.dtype is expected.dtype and torch.equal(output, expected)
-    assert relative_error(fused.weight.grad, stock.weight.grad) < 2**-8
-    assert (report.fused_share > 0.9) == (subclass in (Product, Functional))
 
 
 def test_torchs_transformer(device):
@@ -80,7 +56,10 @@ def test_attention_to_other_keys_and_values(device, options, mode):
             loss.backward()
     for parameter, twin in zip(fused.parameters(), stock.parameters(), strict=True):
         assert relative_error(parameter.grad, twin.grad) < (2**-7 if mode == "autocast" else 1e-5)
-    assert report.fused_share > 0.9 or mode == "twice"
+    if mode == "twice":  # the input's gradient is made from the weights too
+        assert "another operation uses it" in str(report)
+    else:
+        assert report.fused_share > 0.9
 
 
 class Tagger(nn.Module):

@@ -1,6 +1,8 @@
 """Hugging Face models with tied embeddings, experts and `fuse_loss`, under DDP and FSDP2."""
 
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -102,3 +104,37 @@ def test_a_sharded_head_gives_logits_after_all(ranks, name):
 
     output, _ = train_and_compare(ranks, name, "units, converted later", with_z_loss)
     assert output.logits.shape == (3, 10, 99)
+
+
+@pytest.mark.only_on("2-gloo")
+@pytest.mark.parametrize(
+    "name, sizes",
+    [("llama", {}), ("qwen3_moe", {}), ("qwen3_moe", {"ep_size": 2}), ("gpt_oss", {"ep_size": 2})],
+    ids=str,
+)
+def test_layers_fuse_under_the_parallelism_of_transformers(ranks, name, sizes, tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    from transformers.distributed import DistributedConfig
+
+    torch.manual_seed(0)
+    stock = small_model(name, vocab_size=100, tie_word_embeddings=False, **OPTIONS)
+    stock.save_pretrained(tmp_path)
+    torch.distributed.barrier()
+    rank = str(ranks.rank)
+    with mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2"):
+        config = DistributedConfig(tp_size=2, **sizes)
+        stock, fused = (
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path, distributed_config=config)
+            for _ in range(2)
+        )
+    inputs = batch()
+    with fw.report(fw.convert(fused)) as report:
+        for model in (stock, fused) * 2:
+            model.train()(**inputs).loss.backward()
+    found, expected = (
+        [p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for p in m.parameters()]
+        for m in (fused, stock)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+    assert report.fused_share > 0.85 and "_proj " not in str(report), str(report)
+    assert "proj.weight" not in str(report), str(report)

@@ -275,7 +275,7 @@ def test_verbose_says_what_was_left_and_why(capsys):
     fw.convert(nn.Sequential(*layers, nn.MultiheadAttention(2, 1)), verbose=True)
     assert capsys.readouterr().out.splitlines() == [
         "0: converted",
-        "1: not converted: Doubled has a forward of its own",
+        "1: converted",
         "2: not converted: it is parametrized, so autograd must see its gradients",
         "3: converted",
         "3.out_proj: converted",

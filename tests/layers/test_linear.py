@@ -326,7 +326,7 @@ class Doubled(nn.Linear):
         return 2 * super().forward(input)
 
 
-def test_convert_keeps_parameters_and_leaves_other_forwards_alone():
+def test_convert_keeps_parameters_and_subclasses():
     model = nn.Sequential(
         nn.Linear(2, 2), nn.Sequential(Initialised(2, 2)), Doubled(2, 2), nn.LazyLinear(2)
     )
@@ -336,7 +336,8 @@ def test_convert_keeps_parameters_and_leaves_other_forwards_alone():
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == names
     for variant in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert [type(variant[i]) for i in (0, 2, 3)] == [fw.Linear, Doubled, fw.Linear]
+        assert type(variant[0]) is type(variant[3]) is fw.Linear
+        assert isinstance(variant[2], Doubled)
         assert isinstance(variant[1][0], fw.Linear)
         assert isinstance(variant[1][0], Initialised)
 
