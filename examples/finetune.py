@@ -22,9 +22,11 @@ def finetune(arguments: argparse.Namespace, fused: bool) -> list[float]:
     """The loss at each step."""
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(arguments.model)
     bf16 = arguments.bf16 or device == "cuda"
-    model.to(device, torch.bfloat16 if bf16 else torch.float32).train()
+    # Casting afterwards would round buffers too, such as rotary frequencies.
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+    model.to(device).train()
     optimizer: torch.optim.Optimizer
     if fused:
         fw.convert(model, fuse_loss=True)

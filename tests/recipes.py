@@ -20,6 +20,7 @@ NEEDS = {
     "The Hugging Face Trainer": "accelerate",
     "TRL": "trl",
     "Lightning": "lightning",
+    "Liger": "liger_kernel",
     "Megatron": "megatron",
 }
 
@@ -36,21 +37,24 @@ def skip_without_frameworks(title):
             pytest.skip(f"needs {name}")
 
 
-def check(title):
+def check(title, change=lambda code: code, share=0.98):
+    """Returns the names that the recipe has set."""
     names = {"__name__": "__main__"}
     torch.manual_seed(0)
     if title == "Megatron":
         exec(code_of(RECIPES[title]), names)
         grad_output = torch.ones_like(names["output"])
         assert_matches(names["layer"].weight.main_grad, product(names["input"], grad_output))
-        return
+        return names
 
-    exec(code_of(BEGINNING + RECIPES[title]), names)
+    exec(change(code_of(BEGINNING + RECIPES[title])), names)
     model = names["model"]
     tokens = names["tokens"][:8].to(model.device)
     with fw.report(model) as report:
         loss = names.get("parallel", model)(input_ids=tokens, labels=tokens).loss
         loss.backward()
     assert loss < math.log(model.config.vocab_size) - 0.5  # where a random model starts
-    assert report.fused_share > (0.8 if title == "TRL" else 0.98)  # which bypasses the head
+    assert report.fused_share > (0.8 if title == "TRL" else share)  # which bypasses the head
     assert {parameter.grad.dtype for parameter in model.parameters()} == {FP32}
+    assert model.model.rotary_emb.inv_freq.dtype is FP32
+    return names
