@@ -87,11 +87,11 @@ def trained(trainer):
     return [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
 
 
-def check_follows_stock_and_resumes(make, folder, dtype=BF16, tolerance=0.03):
+def check_follows_stock_and_resumes(make, folder, dtype=BF16, tolerance=0.03, state_bits=32):
     """`make(model, folder)` gives a trainer."""
     stock = make(llama(torch.float32), folder / "stock")
     stock.train()
-    ours = fw.configure_trainer(make(llama(dtype), folder / "ours"))
+    ours = fw.configure_trainer(make(llama(dtype), folder / "ours"), state_bits=state_bits)
     with fw.report(ours.model) as report:
         ours.train()
     assert report.fused_share > 0.6  # TRL multiplies by the head's weight itself
@@ -99,7 +99,9 @@ def check_follows_stock_and_resumes(make, folder, dtype=BF16, tolerance=0.03):
     for name in ("loss", "grad_norm", "learning_rate"):
         expected = logged(stock, name)
         torch.testing.assert_close(logged(ours, name), expected, rtol=tolerance, atol=1e-6)
-    resumed = fw.configure_trainer(make(llama(dtype), folder / "resumed"))
+    resumed = fw.configure_trainer(make(llama(dtype), folder / "resumed"), state_bits=state_bits)
     resumed.train(str(folder / "ours" / f"checkpoint-{STEPS // 2}"))
     torch.testing.assert_close(masters(resumed), masters(ours), rtol=0, atol=0)
+    head = resumed.optimizer.optimizer.state[resumed.model.lm_head.weight]
+    assert ("exp_avg_8bit" in head) == (state_bits == 8)
     return ours

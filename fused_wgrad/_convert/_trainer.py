@@ -91,9 +91,8 @@ class _Configured:
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         _check(self, self._adamw)
-        convert(
-            self.model, **self._convert_options
-        )  # `model_init` or a resume may bring new layers
+        # `model_init` or a resume may bring new layers.
+        convert(self.model, **self._convert_options)
         if self._adamw is not None and not _parameters(self._adamw) <= set(self.model.parameters()):
             self.optimizer = None  # resuming has replaced PEFT's adapters
         if self.optimizer is None:
@@ -139,6 +138,4 @@ def _in_place_of(stock: Optimizer, state_bits: int, max_norm: float) -> AdamW:
         for group in stock.param_groups
     ]
     settings = {name: stock.defaults[name] for name in ("lr", "betas", "eps", "weight_decay")}
-    if state_bits != 32:
-        settings["state_bits"] = state_bits
-    return AdamW(groups, **settings, max_norm=max_norm)
+    return AdamW(groups, **settings, max_norm=max_norm, state_bits=state_bits)

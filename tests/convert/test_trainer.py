@@ -157,11 +157,11 @@ def test_an_optimizer_that_turns_up_later_is_refused(tmp_path):
         trainer.train()
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
-def test_trl_follows_stock_fp32_and_resumes(name, tmp_path):
+@pytest.mark.parametrize("name, bits", [("sft", 32), ("sft", 8), ("dpo", 32), ("grpo", 32)])
+def test_trl_follows_stock_fp32_and_resumes(name, bits, tmp_path):
     pytest.importorskip("trl")
     import trainers
 
     # In bf16, GRPO would sample other completions than stock.
-    options = {"dtype": FP32, "tolerance": 1e-3} if name == "grpo" else {}
+    options = {"dtype": FP32, "tolerance": 1e-3} if name == "grpo" else {"state_bits": bits}
     trainers.check_follows_stock_and_resumes(getattr(trainers, name), tmp_path, **options)

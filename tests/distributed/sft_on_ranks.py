@@ -30,10 +30,13 @@ def under_fsdp(model, folder):
 
 
 if __name__ == "__main__":
-    for make, wrapper in ((under_ddp, DistributedDataParallel), (under_fsdp, FSDPModule)):
-        trainer = trainers.check_follows_stock_and_resumes(
-            make, Path(sys.argv[1], wrapper.__name__)
-        )
+    for make, wrapper, bits in (
+        (under_ddp, DistributedDataParallel, 32),
+        (under_fsdp, FSDPModule, 32),
+        (under_fsdp, FSDPModule, 8),
+    ):
+        folder = Path(sys.argv[1], f"{wrapper.__name__}-{bits}")
+        trainer = trainers.check_follows_stock_and_resumes(make, folder, state_bits=bits)
         assert isinstance(trainer.model_wrapped, wrapper)
         print(f"{wrapper.__name__}: followed stock", flush=True)
     dist.barrier()

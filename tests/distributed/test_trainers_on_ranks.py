@@ -13,7 +13,7 @@ def test_frameworks_add_ddp_or_fsdp_themselves(tmp_path):
 
 def test_configured_sft_follows_stock_fp32_and_resumes(tmp_path):
     script = Path(__file__).with_name("sft_on_ranks.py")
-    assert torchrun(2, script, tmp_path, needs=["trl"]).count("followed stock") == 2 * 2
+    assert torchrun(2, script, tmp_path, needs=["trl"]).count("followed stock") == 2 * 3
 
 
 def test_convert_alone_gives_stocks_gradients_under_zero():

@@ -51,6 +51,7 @@ CHECKPOINTS = [
 ]
 RESHARDING = [
     checkpoints.training_resumes_on_another_number_of_ranks,
+    checkpoints.eight_bit_state_steps_and_reshards,
     checkpoints.shards_that_fsdp_shards_again_are_saved_whole,
 ]
 GUARDS = [

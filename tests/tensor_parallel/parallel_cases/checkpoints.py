@@ -23,9 +23,10 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.utils import parametrize, prune
 
 import fused_wgrad as fw
+from fused_wgrad.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 from .setting import Twins, assert_exact, local
-from helpers import BF16, FP32, FP64
+from helpers import BF16, FP32, FP64, relative_error
 
 
 def erased(model):
@@ -192,6 +193,49 @@ def training_resumes_on_another_number_of_ranks(setting):
     for name, parameter in after.model.named_parameters():
         expected = after.part(name, after.whole.get_parameter(name))
         torch.testing.assert_close(local(parameter), expected, rtol=0, atol=1e-10)
+
+
+def eight_bit_state_steps_and_reshards(setting):
+    """Four ranks' shards of 192 columns would cut a block, and two ranks' would not."""
+
+    def run(whole, group, state_bits):
+        model = copy.deepcopy(whole)
+        if group is not None:
+            model[0] = ColumnParallelLinear.from_linear(whole[0], group=group)
+            model[1] = RowParallelLinear.from_linear(whole[1], group=group)
+        return model, fw.AdamW(model.parameters(), 1e-3, max_norm=1.0, state_bits=state_bits)
+
+    def train(model, optimizer, inputs):
+        for input in inputs:
+            model(input).float().mul(input).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        masters = (optimizer.master(layer.weight) for layer in model)
+        return torch.cat([getattr(m, "full_tensor", m.clone)().flatten() for m in masters])
+
+    pair, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    checks = []
+    for inner, first, second in (
+        (256, setting.group, pair),
+        (256, pair, None),
+        (192, setting.group, pair),
+        (192, pair, setting.group),
+    ):
+        whole = nn.Sequential(nn.Linear(64, inner), nn.Linear(inner, 64)).bfloat16()
+        inputs, folder = torch.randn(6, 128, 64).bfloat16(), setting.folder / str(len(checks))
+        saved, resumed, exact = run(whole, first, 8), run(whole, second, 8), run(whole, None, 32)
+        start, halfway = train(*exact, []), train(*saved, inputs[:3])
+        dcp.save(dict(zip("mo", get_state_dict(*saved), strict=True)), checkpoint_id=folder)
+        state = dict(zip("mo", get_state_dict(*resumed), strict=True))
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+        loaded, end = train(*resumed, []), train(*resumed, inputs[3:])
+        is_8_bit = ["exp_avg_8bit" in resumed[1].state[layer.weight] for layer in resumed[0]]
+        checks.append((inner, second, is_8_bit, halfway, loaded, end, start, train(*exact, inputs)))
+    for inner, second, is_8_bit, halfway, loaded, end, start, expected in checks:
+        assert is_8_bit == [True, (inner, second) != (192, setting.group)]
+        torch.testing.assert_close(loaded, halfway, rtol=0 if inner == 256 else 2**-15, atol=0)
+        assert relative_error(end - start, expected - start) < 0.04
 
 
 def shards_that_fsdp_shards_again_are_saved_whole(setting):
