@@ -25,8 +25,17 @@ jobs:
         stage: [lint, oldest, newest, cuda, rocm, test]
     env:
       PIP_NO_CACHE_DIR: "1"
+      CI_TOOLS: /tmp/ci-tools
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/cache@v4
+        if: matrix.stage != 'lint' && matrix.stage != 'rocm'
+        with:
+          path: /tmp/ci-tools/cache
+          key: ${{ matrix.stage }}-${{ hashFiles('csrc/**', 'fused_wgrad/_build/*.py', '.ci/requirements-*') }}
+      # Not for the other stages, where pip would prefer the CPU build to the CUDA one.
+      - if: contains(fromJSON('["lint", "rocm", "test"]'), matrix.stage)
+        run: echo PIP_FIND_LINKS=https://download.pytorch.org/whl/cpu/torch/ >> "$GITHUB_ENV"
       - if: matrix.stage == 'rocm'
         uses: mamba-org/setup-micromamba@v2
         with:

@@ -104,7 +104,10 @@ def test_schedules_give_the_exact_gradients(ranks, name, checkpoints):
         with fw.report(model) as report:
             step()
         assert_exact(parts)
-        assert report.fused_share > 0.95 or "ZeroBubble" in name
+        if "ZeroBubble" in name:
+            assert "torch.autograd.grad asked for it" in str(report)
+        else:
+            assert report.fused_share > 0.95
 
 
 @pytest.mark.only_on("2-gloo")
