@@ -174,7 +174,7 @@ def _step_8_bit(
         average, square = slab.decode()
         average.lerp_(gradient, 1 - beta1)
         square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        direction = average / (square.sqrt() / root_correction + eps)
+        direction = average / (square.clamp(min=2.0**-126).sqrt() / root_correction + eps)
         master = master * (1 - lr * weight_decay) - step_size * direction
         slab.encode(average, square, step, negligible, is_skipped)
         is_split = weight.dtype is torch.bfloat16

@@ -106,10 +106,19 @@ def test_gradients_of_log_normal_sizes(device, betas):
     assert_follows([small_weights(SHAPE, BF16, device)], gradient, 200, 0.04, betas=betas)
 
 
-@pytest.mark.parametrize("size", [1e-14, 1e-8, 1e17])
+@pytest.mark.parametrize("size", [1e-12, 1e-8, 1e17])
 def test_gradients_of_every_magnitude(device, size):
     weights = [small_weights(SHAPE, BF16, device)]
     assert_follows(weights, lambda like: size * torch.randn_like(like), eps=1e-20)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-20])
+def test_a_gradient_whose_square_underflows_takes_no_larger_step(device, eps):
+    optimizer = in_8_bits([weight := full(0.0, device, shape=SHAPE)], eps=eps)
+    weight.grad = torch.logspace(-46, -14, weight.numel(), device=device).view(SHAPE)
+    optimizer.step()
+    assert -1.01e-3 < weight.min() < -0.99e-3
+    assert weight.max() == 0
 
 
 def test_a_small_gradient_beside_a_huge_one_neither_explodes_nor_stalls(device):

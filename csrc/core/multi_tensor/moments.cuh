@@ -216,8 +216,9 @@ struct Int8Codec {
     return noise_bits(index, kMasterNoise) >> 24;
   }
 
-  // With exact ones, arithmetic would take longer than memory does.
-  __device__ static float root(float square) { return fast_root(square); }
+  // With exact ones, arithmetic would take longer than memory does. A denormal square would have a
+  // root of zero, and beside a tiny eps its step would be huge.
+  __device__ static float root(float square) { return fast_root(fmaxf(square, kLeastSquare)); }
   __device__ static float quotient(float a, float b) { return a * fast_reciprocal(b); }
 
   static constexpr float kLeastSquare = 0x1p-126f;
