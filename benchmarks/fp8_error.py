@@ -32,7 +32,8 @@ def recorded(name: str, device: str) -> Iterator[tuple[nn.Linear, Tensor, Tensor
     """Each linear layer but the head, with its input and its output's gradient, in bf16."""
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
+    # Run in fp32 and rounded afterwards: many CPUs would take an hour in bf16.
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     ids = transformers.AutoTokenizer.from_pretrained(name)(topics["specialnames"]).input_ids
     batch = torch.tensor([ids[:TOKENS]], device=device)
     seen: list[tuple[Any, Tensor, Any]] = []
@@ -49,7 +50,7 @@ def recorded(name: str, device: str) -> Iterator[tuple[nn.Linear, Tensor, Tensor
         hook.remove()
     for layer, input, output in seen:
         layer.bias = None
-        yield layer, input[0].detach(), output.grad[0]
+        yield layer.bfloat16(), input[0].detach().bfloat16(), output.grad[0].bfloat16()
 
 
 def _torchao(recipe: str, layer: nn.Linear) -> nn.Module:
@@ -60,7 +61,6 @@ def _torchao(recipe: str, layer: nn.Linear) -> nn.Module:
 
 
 CONTENDERS = {
-    "bf16": partial(fw.convert, grad_dtype=torch.float32),
     "ours": partial(fw.convert, grad_dtype=torch.float32, fp8=True),
     RIVAL: partial(_torchao, "tensorwise"),
     "torchao, row-wise": partial(_torchao, "rowwise"),
@@ -71,7 +71,7 @@ def _errors(layer: nn.Linear, input: Tensor, grad_output: Tensor) -> dict[str, l
     x, w, dy = (each.detach().double() for each in (input, layer.weight, grad_output))
     exact, errors = (x @ w.T, dy @ w, dy.T @ x), {}
     for name, convert in CONTENDERS.items():
-        twin, leaf = convert(copy.deepcopy(layer)), input.clone().requires_grad_()
+        twin, leaf = convert(copy.deepcopy(layer).train()), input.clone().requires_grad_()
         output = twin(leaf)
         output.backward(grad_output)
         pairs: Any = zip((output.detach(), leaf.grad, twin.weight.grad), exact, strict=True)
