@@ -10,6 +10,9 @@ namespace fused_wgrad {
 
 enum class Launched { kNothing, kProduct, kProductAndBias };
 
+// The current stream, and the graph capture that it is part of, or zero.
+using Queue = std::pair<uintptr_t, uint64_t>;
+
 // Each writes nothing unless it can take the tensors as they lie.
 struct Kernels {
   // False if FUSED_WGRAD_BACKEND asks for anything but the default.
@@ -26,6 +29,14 @@ struct Kernels {
                         const at::Tensor& gradients, const at::Tensor& ends, bool overwrite);
   // matrix[ends[-1]:] = 0, for a contiguous matrix and int32 `ends`.
   void (*zero_rows_past)(const at::Tensor& matrix, const at::Tensor& ends);
+  // As in core/fp8.h, for packed tensors. A layout that is not wanted has no elements.
+  void (*quantize)(const at::Tensor& source, const std::optional<at::Tensor>& largest,
+                   const at::Tensor& copy, const at::Tensor& transposed, const at::Tensor& scale);
+  bool (*multiply_fp8)(const at::Tensor& left, const at::Tensor& left_scale,
+                       const at::Tensor& right, const at::Tensor& right_scale,
+                       const at::Tensor& output, const std::optional<at::Tensor>& bias,
+                       bool overwrite, bool fast_accumulation);
+  Queue (*current_queue)(const at::Tensor& tensor);
 };
 
 }  // namespace fused_wgrad

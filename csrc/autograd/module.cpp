@@ -4,16 +4,28 @@
 
 #include "embedding.h"
 #include "experts.h"
+#include "fp8_linear.h"
 #include "linear.h"
 
 namespace fused_wgrad {
 
-// Python has defined the operator by the time it loads this.
+// Python has defined the operators by the time it loads this.
 TORCH_LIBRARY_IMPL(fused_wgrad, CompositeExplicitAutograd, library) {
   library.impl("linear_backward", TORCH_FN(linear_backward));
+  library.impl("fp8_linear_backward", TORCH_FN(fp8_linear_backward));
 }
 
-// Wraps the function through which Python calls that operator, and gives plain tensors to the
+// Python's own bodies of these serve a machine that cannot build this extension.
+static void implement_fp8(torch::Library& library) {
+  library.impl("fp8_quantize", TORCH_FN(fp8_quantize));
+  library.impl("fp8_output", TORCH_FN(fp8_output));
+  library.impl("fp8_grad_input", TORCH_FN(fp8_grad_input));
+}
+
+TORCH_LIBRARY_IMPL(fused_wgrad, CPU, library) { implement_fp8(library); }
+TORCH_LIBRARY_IMPL(fused_wgrad, CUDA, library) { implement_fp8(library); }
+
+// Wraps the function through which Python calls `linear_backward`, and gives plain tensors to the
 // kernel directly. The dispatcher's parsing takes the host half as long as the launch does.
 static py::cpp_function with_shortcut(py::object through_dispatcher) {
   return [through_dispatcher](const py::args& given, const py::kwargs& keywords) -> py::object {
@@ -53,6 +65,7 @@ PYBIND11_MODULE(_autograd, module) {
     gpu_kernels = kernels.get_pointer<const Kernels>();
   });
   module.def("try_linear", torch::wrap_pybind_function(try_linear));
+  module.def("try_fp8_linear", torch::wrap_pybind_function(try_fp8_linear));
   module.def("try_embedding", torch::wrap_pybind_function(try_embedding));
   module.def("try_grouped_linear", torch::wrap_pybind_function(try_grouped_linear));
   module.def("with_shortcut", with_shortcut);

@@ -1,7 +1,7 @@
-// The FP8 kernels' bindings. _kernels/_fp8.py makes their arguments, and none is empty.
+// The FP8 kernels' bindings. Their callers make the arguments, and no operand is empty.
 #include "../core/fp8.h"
 
-#include "tensors.h"
+#include "wgrad.h"
 
 namespace fused_wgrad {
 namespace {
@@ -14,9 +14,14 @@ uint8_t* bytes_of(const Tensor& tensor) {
   return tensor.numel() > 0 ? static_cast<uint8_t*>(tensor.data_ptr()) : nullptr;
 }
 
-// A layout that is not wanted has no elements.
-void bound_quantize(const Tensor& source, const MaybeTensor& largest, const Tensor& copy,
-                    const Tensor& transposed, const Tensor& scale) {
+Fp8Matrix fp8_matrix(const Tensor& data, const Tensor& scale) {
+  return {bytes_of(data), format_of(data), data.size(0), data.size(1), scale.data_ptr<float>()};
+}
+
+}  // namespace
+
+void quantize_into(const Tensor& source, const MaybeTensor& largest, const Tensor& copy,
+                   const Tensor& transposed, const Tensor& scale) {
   const Call call(source.device());
   const Span known = largest ? Span{largest->data_ptr(), 1, dtype_of(*largest).value()} : Span{};
   quantize({matrix_of(source), known, format_of(copy), bytes_of(copy), bytes_of(transposed),
@@ -24,13 +29,9 @@ void bound_quantize(const Tensor& source, const MaybeTensor& largest, const Tens
            call.context);
 }
 
-Fp8Matrix fp8_matrix(const Tensor& data, const Tensor& scale) {
-  return {bytes_of(data), format_of(data), data.size(0), data.size(1), scale.data_ptr<float>()};
-}
-
-bool bound_multiply(const Tensor& left, const Tensor& left_scale, const Tensor& right,
-                    const Tensor& right_scale, const Tensor& output, const MaybeTensor& bias,
-                    bool overwrite, bool fast_accumulation) {
+bool multiply_fp8(const Tensor& left, const Tensor& left_scale, const Tensor& right,
+                  const Tensor& right_scale, const Tensor& output, const MaybeTensor& bias,
+                  bool overwrite, bool fast_accumulation) {
   const Call call(output.device());
   const bool done =
       multiply({fp8_matrix(left, left_scale), fp8_matrix(right, right_scale), matrix_of(output),
@@ -40,8 +41,7 @@ bool bound_multiply(const Tensor& left, const Tensor& left_scale, const Tensor& 
   return done;
 }
 
-// The current stream, and the graph capture that it is part of, or zero.
-std::pair<uintptr_t, uint64_t> current_queue(const Tensor& tensor) {
+Queue current_queue(const Tensor& tensor) {
   const Call call(tensor.device());
   GPU(StreamCaptureStatus) status;
   unsigned long long capture = 0;
@@ -50,12 +50,9 @@ std::pair<uintptr_t, uint64_t> current_queue(const Tensor& tensor) {
           status == GPU(StreamCaptureStatusNone) ? 0 : capture + 1};
 }
 
-}  // namespace
-
 void bind_fp8(py::module_& module) {
-  module.def("quantize", torch::wrap_pybind_function(bound_quantize));
-  module.def("multiply_fp8", torch::wrap_pybind_function(bound_multiply));
-  module.def("current_queue", torch::wrap_pybind_function(current_queue));
+  module.def("quantize", torch::wrap_pybind_function(quantize_into));
+  module.def("multiply_fp8", torch::wrap_pybind_function(multiply_fp8));
 }
 
 }  // namespace fused_wgrad

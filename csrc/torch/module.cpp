@@ -38,8 +38,9 @@ PYBIND11_MODULE(_C, module) {
   bind_chunks(module);
   bind_fp8(module);
 
-  static const Kernels kernels{backend_is_default, wgrad_for_autograd, add_rows_for_autograd,
-                               grouped_wgrad_for_autograd, zero_rows_past};
+  static const Kernels kernels{
+      backend_is_default, wgrad_for_autograd, add_rows_for_autograd, grouped_wgrad_for_autograd,
+      zero_rows_past,     quantize_into,      multiply_fp8,          current_queue};
   module.attr("kernels") = py::capsule(&kernels);
 
   // To look inside. None of these changes what any other call does.

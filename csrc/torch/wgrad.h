@@ -23,4 +23,13 @@ bool grouped_wgrad_for_autograd(const Tensor& input, const Tensor& grad_output,
 
 void zero_rows_past(const Tensor& matrix, const Tensor& ends);
 
+void quantize_into(const Tensor& source, const MaybeTensor& largest, const Tensor& copy,
+                   const Tensor& transposed, const Tensor& scale);
+
+bool multiply_fp8(const Tensor& left, const Tensor& left_scale, const Tensor& right,
+                  const Tensor& right_scale, const Tensor& output, const MaybeTensor& bias,
+                  bool overwrite, bool fast_accumulation);
+
+Queue current_queue(const Tensor& tensor);
+
 }  // namespace fused_wgrad

@@ -60,11 +60,15 @@ def _padded(size: int) -> int:
 def quantize(matrix: Tensor, largest: Tensor | None, copy: bool, transposed: bool) -> Quantized:
     """`matrix` has a multiple of 8 columns. Given its `largest` magnitude, this reads it once."""
     results = empty_quantized(matrix, copy, transposed)
+    quantize_into(matrix, largest, *results)
+    return results
+
+
+def quantize_into(matrix: Tensor, largest: Tensor | None, *results: Tensor) -> None:
     if _extension.serves(matrix):
         _extension.load().quantize(packed(matrix), largest, *results)
     else:
         _quantize_reference(matrix, largest, *results)
-    return results
 
 
 def _quantize_reference(
@@ -88,20 +92,19 @@ def product(
     output = left.new_empty((len(left), len(right)), dtype=dtype)
     # The library's bias has 16 bits.
     inner = None if bias is None or dtype is torch.float32 else packed(bias.to(dtype))
-    _multiply(operands, output, inner, True, fast)
+    multiply(operands, output, inner, True, fast)
     return output if bias is None or inner is not None else output.add_(bias)
 
 
 def accumulate(operands: Operands, gradient: Tensor, overwrite: bool) -> None:
-    """Adds `left @ right.T` to `gradient`, in place. A 16-bit one is rounded once."""
-    is_packed = gradient.is_contiguous() and gradient.data_ptr() % 16 == 0
-    if is_packed and (overwrite or gradient.dtype is torch.float32):
-        _multiply(operands, gradient, None, overwrite, False)
+    """Adds `left @ right.T` to `gradient`, in place."""
+    if gradient.is_contiguous() and gradient.data_ptr() % 16 == 0:
+        multiply(operands, gradient, None, overwrite, False)
     else:
         (gradient.copy_ if overwrite else gradient.add_)(product(operands, torch.float32))
 
 
-def _multiply(
+def multiply(
     operands: Operands, output: Tensor, bias: Tensor | None, overwrite: bool, fast: bool
 ) -> None:
     left, left_scale, right, right_scale = operands

@@ -2,19 +2,22 @@
 
 An FP8 GEMM reads both operands along the summed dimension, so each tensor is needed in two layouts.
 The input's second one is saved. The weight's is made in backward, so no copy of a weight is held.
+
+csrc/autograd/fp8_linear.h takes plain eager calls and runs the operators. The Function here is for
+tracing, for modes, and for a machine that cannot build that.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._build import _extension
+from .._build import _autograd, _extension
 from .._kernels import _checks, _fp8, _reference
-from . import _compiled, _fp8_sharing
+from . import _compiled
 from ._autocast import compute_dtype
 from ._calls import is_plain, is_plain_call, is_traceable_call, not_a_view
 from ._destination import Destination, if_trained
@@ -42,6 +45,10 @@ def try_linear(
 ) -> Tensor | None:
     """None for a call that is to run in the layer's own dtype, or to raise stock's error."""
     is_compiled = torch.compiler.is_dynamo_compiling()
+    if not is_compiled and (module := _autograd.module or _autograd.load()):
+        output = module.try_fp8_linear(input, weight, bias, transposed, shape_obstacle)
+        if output is not None:
+            return output
     if not (is_traceable_call if is_compiled else is_plain_call)(input, weight, bias):
         return None
     if not fits(input, weight, bias, transposed):
@@ -86,6 +93,7 @@ def _operator(fake: Callable[..., Any]) -> Callable[[Body], Body]:
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, body, "CompositeExplicitAutograd")
         operator = getattr(torch.ops.fused_wgrad, name).default
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(operator, fake, lib=_library)
         internals.hide_from_dynamo(body)
 
@@ -131,7 +139,7 @@ def _output(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """Also returns the weight's scale."""
-    _tell_watchers(weight)
+    tell_watchers(weight)
     *layouts, weight_scale = _fp8.quantize(weight, None, not transposed, transposed)
     output = _fp8.product((input, scale, layouts[transposed], weight_scale), dtype, bias, fast=True)
     return output, weight_scale
@@ -152,7 +160,8 @@ def _grad_input(
     dtype: torch.dtype,
 ) -> Tensor:
     *layouts, weight_scale = _fp8.quantize(weight, weight_scale[1], transposed, not transposed)
-    return _fp8.product((grad_output, scale, layouts[not transposed], weight_scale), dtype)
+    operands = grad_output, scale, layouts[not transposed], weight_scale
+    return _fp8.product(operands, dtype, fast=True)
 
 
 @_operator(lambda left, _, right, __: _empty_product(left, right.shape[0], torch.float32))
@@ -160,7 +169,7 @@ def _grad_weight(left: Tensor, left_scale: Tensor, right: Tensor, right_scale: T
     return _fp8.product((left, left_scale, right, right_scale), torch.float32)
 
 
-def _tell_watchers(weight: Tensor) -> None:
+def tell_watchers(weight: Tensor) -> None:
     for watcher in tuple(watchers):
         watcher(weight)
 
@@ -171,13 +180,8 @@ def linear(
     tensors = (weight, bias, input) if torch.is_grad_enabled() else ()
     trained = [each for each in tensors if each is not None and each.requires_grad]
     needs_transposed = bool(trained) and weight.requires_grad
-    quantize = functools.partial(_quantize_rows, input, True, needs_transposed)
-    # In a graph, the compiler merges equal calls by itself.
-    rows, columns, scale = (
-        _fp8_sharing.shared(input, weight, needs_transposed, quantize)
-        if _is_direct(input)
-        else quantize()
-    )
+    # In a graph, the compiler merges the calls of layers that share an input.
+    rows, columns, scale = _quantize_rows(input, True, needs_transposed)
     saved = (
         columns if needs_transposed else None,
         scale,
@@ -206,8 +210,8 @@ class _Fp8Linear(torch.autograd.Function):
             ctx.save_for_backward(*saved)
         offset = None if bias is None else bias.detach()
         output, ctx.weight_scale = _output(rows, scale, weight.detach(), offset, transposed, dtype)
-        ctx.layer = if_trained(weight), if_trained(bias), transposed, saver is not None
-        ctx.input_form = input.shape, input.dtype
+        ctx.layer = if_trained(weight), if_trained(bias), transposed, input.shape, input.dtype
+        ctx.has_saver = saver is not None
         ctx.set_materialize_grads(False)
         return not_a_view(output.view(*input.shape[:-1], output.shape[1]))
 
@@ -215,37 +219,46 @@ class _Fp8Linear(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
             return None, None, None, None, None
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "an FP8 layer keeps only a rounded copy of its input, so create_graph=True cannot "
-                "pass through it. Convert without fp8=True, or put the layer in eval mode."
-            )
-        _fp8_sharing.forget()
-        weight, bias, transposed, has_saver = ctx.layer
-        input, input_scale, operand = saved_tensors(ctx, has_saver)
-        rows, columns, scale = _quantize_rows(grad_output, operand is not None, weight is not None)
-        grad_input = None
-        if operand is not None:
-            shape, dtype = ctx.input_form
-            grad_input = _grad_input(rows, scale, operand, ctx.weight_scale, transposed, dtype)
-            grad_input = grad_input.view(shape)
-        del rows
-        if weight is None and bias is None:
-            return grad_input, None, None, None, None
-        sums = None if bias is None else _reference.column_sums(grad_output)
-        like = grad_output.new_empty(0)
-        gradients = _gradients(
-            weight, bias, input, input_scale, columns, scale, sums, like, transposed
-        )
-        return grad_input, *gradients, None, None
+        saved = saved_tensors(ctx, ctx.has_saver)
+        return *fp8_backward(grad_output, saved, ctx.weight_scale, *ctx.layer), None, None
 
 
 # Function.apply first looks for torch.func's wrappers, which try_linear has ruled out.
 _apply_fp8 = super(torch.autograd.Function, _Fp8Linear).apply  # type: ignore[misc]
 
 
-@_compiled.backward_operator("fp8_linear_backward")
-def _gradients(
+def fp8_backward(
+    grad_output: Tensor,
+    saved: Sequence[Any],
+    weight_scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    transposed: bool,
+    input_shape: Sequence[int],
+    input_dtype: torch.dtype,
+) -> tuple[Tensor | None, ...]:
+    """What backward is to return for the input, the weight and the bias."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "an FP8 layer keeps only a rounded copy of its input, so create_graph=True cannot "
+            "pass through it. Convert without fp8=True, or put the layer in eval mode."
+        )
+    input, input_scale, operand = saved
+    rows, columns, scale = _quantize_rows(grad_output, operand is not None, weight is not None)
+    grad_input = None
+    if operand is not None:
+        grad_input = _grad_input(rows, scale, operand, weight_scale, transposed, input_dtype)
+        grad_input = grad_input.view(input_shape)
+    del rows
+    if weight is None and bias is None:
+        return grad_input, None, None
+    sums = None if bias is None else _reference.column_sums(grad_output)
+    factors, like = (input, input_scale, columns, scale), grad_output.new_empty(0)
+    return grad_input, *fp8_gradients(weight, bias, *factors, sums, like, transposed)
+
+
+@_compiled.backward_operator("fp8_linear_backward", in_cpp=True)
+def fp8_gradients(
     weight: Tensor | None,
     bias: Tensor | None,
     input: Tensor | None,
@@ -258,7 +271,7 @@ def _gradients(
 ) -> _compiled.Gradients:
     """From the transposed FP8 copies, and `grad_output`'s column sums for the bias.
 
-    `like` is empty, and shows the slots the dtype and the class of the output's real gradient.
+    `like` shows the slots the dtype and the class of the output's real gradient.
     """
     factors: Any = grad_output, scale, input, input_scale
     if transposed:
@@ -266,7 +279,7 @@ def _gradients(
 
     def kernel(buffer: Tensor, overwrite: bool, _: Tensor | None) -> None:
         assert weight is not None
-        _tell_watchers(weight)  # a replayed CUDA graph runs no forward in Python
+        tell_watchers(weight)  # a replayed CUDA graph runs no forward in Python
         _checks.check_gradient("main_grad", buffer, tuple(weight.shape), like)
         _fp8.accumulate(factors, buffer, overwrite)
 

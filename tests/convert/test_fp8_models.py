@@ -83,12 +83,13 @@ def test_every_layer_but_the_head_runs_in_fp8(device, name, compiles):
     assert 0.001 < relative_error(ours, theirs) < 0.1
 
 
-def test_a_model_learns_as_in_bf16(device):
+@pytest.mark.parametrize("state_bits", [32, 8])
+def test_a_model_learns_as_in_bf16(device, state_bits):
     stock = small_model("llama", device, initializer_range=0.02).to(BF16)
     inputs, losses = batch(device), []
     for fp8 in (False, True):
         model = fw.convert(copy.deepcopy(stock), fp8=fp8)
-        optimizer = fw.AdamW(model.parameters(), lr=3e-3, max_norm=1.0)
+        optimizer = fw.AdamW(model.parameters(), lr=3e-3, max_norm=1.0, state_bits=state_bits)
         for _ in range(30):
             optimizer.zero_grad()
             with any_width():

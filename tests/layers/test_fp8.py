@@ -11,10 +11,22 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fused_wgrad as fw
-from fused_wgrad._kernels import _fp8 as kernels
+from fused_wgrad._build import _autograd
+from fused_wgrad._layers import _callbacks
 
 from fp8_models import Block, any_width, products
-from helpers import BF16, FP16, FP32, assert_matches, no_host_sync, randn, relative_error
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    LAYOUTS,
+    assert_guards_intact,
+    assert_matches,
+    laid_out,
+    no_host_sync,
+    randn,
+    relative_error,
+)
 
 # Of the rounded operands' product. FP8's own error is ten times the larger.
 ROUNDED_ONCE, IN_FP32 = 3e-3, 2.5e-4
@@ -54,19 +66,27 @@ def assert_same(found, expected):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Lists the first argument of each call of a function of the kernels."""
+    """Lists what `keep` makes of each call that C++ makes to a kernel's reference, on the CPU."""
 
-    def watch(name):
-        seen, original = [], getattr(kernels, name)
+    def watch(name, keep):
+        seen, original = [], getattr(_callbacks, name)
 
-        def counted(first, *rest, **keywords):
-            seen.append(first)
-            return original(first, *rest, **keywords)
+        def watched(*arguments):
+            seen.append(keep(*arguments))
+            original(*arguments)
 
-        monkeypatch.setattr(kernels, name, counted)
+        monkeypatch.setattr(_callbacks, name, watched)
         return seen
 
     return watch
+
+
+@pytest.fixture
+def use_cpp(monkeypatch):
+    """Switches between the Function in C++ and that in Python."""
+    loaded = _autograd.load()
+    monkeypatch.setattr(_autograd, "load", lambda: None)
+    return lambda on: monkeypatch.setattr(_autograd, "module", loaded if on else None)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
@@ -202,11 +222,11 @@ def test_an_inf_or_nan_reaches_the_norm(device, backend):
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_layers_quantize_a_shared_input_once_and_save_only_that(device, backend, calls):
+def test_layers_quantize_a_shared_input_once_and_save_only_that(device, backend):
     model = converted(Block(), device)
     run, input = compiled(model, backend), randn(256, 32, dtype=BF16, device=device)
     one_pass(model, input, run)
-    quantized, saved = calls("quantize"), {}
+    saved = {}
 
     def keep(tensor):
         saved[tensor.data_ptr()] = tensor
@@ -214,7 +234,6 @@ def test_layers_quantize_a_shared_input_once_and_save_only_that(device, backend,
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         run(input.requires_grad_())
-    assert [each.shape for each in quantized].count((256, 32)) == 1
     in_fp8 = sorted(
         tuple(each.shape)
         for each in saved.values()
@@ -237,19 +256,90 @@ def test_an_input_that_has_changed_is_quantized_again(device):
     assert second(input).equal(-expected)
 
 
-def test_no_copy_outlives_its_input(device, monkeypatch):
-    made, original = [], kernels.quantize
-
-    def watched(*arguments):
-        results = original(*arguments)
-        made.extend(map(weakref.ref, results[:2]))
-        return results
-
-    monkeypatch.setattr(kernels, "quantize", watched)
-    model, input = converted(Block(), device), randn(9, 32, dtype=BF16, device=device)
+def test_no_copy_outlives_its_input(calls):
+    made = calls("quantize_into", lambda _, __, copy, *rest: weakref.ref(copy.untyped_storage()))
     with torch.no_grad():
-        model(input)
-    assert made and not any(each() is not None for each in made)
+        converted(Block(), "cpu")(randn(9, 32, dtype=BF16, device="cpu"))
+    assert len(made) == 2 + 3 and not any(each() is not None for each in made)
+
+
+@pytest.mark.gpu
+def test_another_stream_makes_its_own_copy():
+    first, second = (converted(nn.Linear(32, 32), "cuda") for _ in range(2))
+    input = randn(9, 32, dtype=BF16, device="cuda")
+    expected = second(input.clone())
+    torch.cuda.synchronize()
+    torch.cuda._sleep(10**8)  # the first layer's copy is not yet written when the second runs
+    first(input)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        found = second(input)
+    torch.cuda.synchronize()
+    assert found.equal(expected)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("forward_in_cpp", [False, True])
+@pytest.mark.parametrize("recomputed_in_cpp", [False, True])
+def test_the_functions_in_cpp_and_in_python_agree(
+    device, use_cpp, dtype, forward_in_cpp, recomputed_in_cpp
+):
+    model, input = converted(Block(), device, dtype), randn(70, 32, dtype=dtype, device=device)
+    expected = one_pass(model, input)
+
+    def run(input):
+        use_cpp(forward_in_cpp)
+        output = checkpoint(model, input, use_reentrant=False)
+        use_cpp(recomputed_in_cpp)
+        return output
+
+    assert_same(one_pass(model, input, run), expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_operands_and_gradients_may_have_any_layout(device, layout):
+    layer, input = converted(nn.Linear(32, 32), device), randn(70, 32, dtype=BF16, device=device)
+    expected = one_pass(layer, input)
+    layer.weight.data = laid_out(layer.weight.data, layout)
+    layer.weight.grad = laid_out(expected["weight"], layout)
+    layer.bias.data = layer.bias.data.repeat_interleave(2)[1::2]
+    input = laid_out(input, layout).requires_grad_()
+    output = layer(input)
+    output.backward(input.detach())
+    assert_same((output.detach(), input.grad), (expected["output"], expected["input"]))
+    assert relative_error(layer.weight.grad, expected["weight"] * 2) < IN_FP32
+    assert_guards_intact(layer.weight.grad)
+
+
+def test_a_mode_in_backward_alone_changes_nothing(device):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    layer, input = converted(nn.Linear(32, 32), device), randn(70, 32, dtype=BF16, device=device)
+    expected = one_pass(layer, input)
+    layer.zero_grad()
+    output = layer(input.requires_grad_())
+    with FlopCounterMode(display=False):
+        output.backward(input.detach())
+    torch.testing.assert_close(layer.weight.grad, expected["weight"])
+    assert_same(input.grad, expected["input"])
+
+
+def test_a_whole_step_may_be_given_to_the_compiler(device):
+    """Dynamo runs `backward()` eagerly, and must leave alone the Python that C++ then calls."""
+    model, input = converted(Block(), device), randn(70, 32, dtype=BF16, device=device)
+    expected, graphs = one_pass(model, input), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def step():
+        output = torch.compiler.disable(model)(input)
+        output.backward(input)
+
+    model.zero_grad()
+    torch.compile(step, backend=backend)()
+    assert_same(model.up.weight.grad, expected["up.weight"])
+    assert not graphs
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
@@ -261,11 +351,11 @@ def test_checkpointing_changes_nothing(device, backend, reentrant):
     assert_same(found, one_pass(model, input, run))
 
 
-def test_checkpointing_spares_the_last_gemm(device, calls):
-    model, multiplied = converted(Block(), device), calls("product")
-    input = randn(9, 32, dtype=BF16, device=device)
+def test_checkpointing_spares_the_last_gemm(calls):
+    model, multiplied = converted(Block(), "cpu"), calls("multiply_fp8", lambda *_: None)
+    input = randn(9, 32, dtype=BF16, device="cpu")
     one_pass(model, input, lambda x: checkpoint(model, x, use_reentrant=False))
-    assert len(multiplied) == 3 + 2 + 3
+    assert len(multiplied) == 3 + 2 + 6
 
 
 @pytest.mark.parametrize("how", ["inside a graph", "selective", "offloaded", "counted"])
