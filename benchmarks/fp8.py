@@ -24,6 +24,8 @@ SMALL_TOKENS = (1024, 4096, 16384)
 MATRICES = [(4096, 4096), (8192, 4096), (14336, 4096), (8192, 14336)]
 ROUNDS, CALLS = 5, 6
 
+Measure = Callable[[Callable[[], object]], float]
+
 
 def _random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
@@ -42,7 +44,7 @@ def _contenders(features: tuple[int, int], with_torchao: bool) -> dict[str, nn.M
     return layers
 
 
-def _microseconds(run: Callable[[], object]) -> float:
+def wall_microseconds(run: Callable[[], object]) -> float:
     """Of eager calls in a row, so it is the host's time where that is the longer."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     run()
@@ -54,7 +56,13 @@ def _microseconds(run: Callable[[], object]) -> float:
     return start.elapsed_time(end) * 1e3 / CALLS
 
 
-def _race(layers: dict[str, nn.Module], tokens: int, features: tuple[int, int]) -> dict[str, float]:
+def gpu_microseconds(run: Callable[[], object]) -> float:
+    return sum(timing.kernel_ms(run, CALLS)) * 1e3 / CALLS
+
+
+def _race(
+    layers: dict[str, nn.Module], tokens: int, features: tuple[int, int], measure: Measure
+) -> dict[str, float]:
     input, grad_output = _random(tokens, features[0]).requires_grad_(), _random(tokens, features[1])
 
     def run(layer: nn.Module) -> None:
@@ -69,19 +77,23 @@ def _race(layers: dict[str, nn.Module], tokens: int, features: tuple[int, int]) 
     for name, gradient in gradients.items():
         assert gradient is not None and gradients["ours, bf16"] is not None
         timing.check_close(name, gradient, gradients["ours, bf16"], 0.07)
-    measures = {name: partial(_microseconds, partial(run, layer)) for name, layer in layers.items()}
+    measures = {name: partial(measure, partial(run, layer)) for name, layer in layers.items()}
     return timing.in_turns(measures, ROUNDS)
 
 
 def layers_table(
-    title: str, shapes: dict[str, tuple[int, int]], counts: tuple[int, ...], with_torchao: bool
+    title: str,
+    shapes: dict[str, tuple[int, int]],
+    counts: tuple[int, ...],
+    with_torchao: bool,
+    measure: Measure,
 ) -> Table:
     table = Table(title, "µs", ours="ours, fp8", rivals=["ours, bf16", "torchao"], by_row=True)
     for name, features in shapes.items():
         layers = _contenders(features, with_torchao)
         for tokens in counts:
             label = "{}, {} to {}, {} tokens".format(name, *features, tokens)
-            table.rows[label] = _race(layers, tokens, features)
+            table.rows[label] = _race(layers, tokens, features, measure)
     return table
 
 
@@ -103,7 +115,11 @@ def run() -> list[Table]:
     if _fp8.find_dtype(torch.device("cuda")) is None:
         return []
     with_torchao = timing.peer("torchao") is not None
-    large = layers_table("Uncompiled FP8 layers of Llama 8B", LAYERS, TOKENS, with_torchao)
+    title = "Uncompiled FP8 layers of Llama 8B: wall time"
+    large = layers_table(title, LAYERS, TOKENS, with_torchao, wall_microseconds)
     large.missing = [] if with_torchao else ["torchao"]
-    small = layers_table("The smallest FP8 layers", SMALL_LAYERS, SMALL_TOKENS, False)
-    return [large, small, quantizing_table()]
+    small = [
+        layers_table(f"The smallest FP8 layers: {name}", SMALL_LAYERS, SMALL_TOKENS, False, measure)
+        for name, measure in (("wall time", wall_microseconds), ("GPU time", gpu_microseconds))
+    ]
+    return [large, *small, quantizing_table()]
