@@ -161,6 +161,17 @@ def test_a_copy_and_a_pickle_still_run_in_fp8(device):
         assert_same(one_pass(other, input), one_pass(model, input))
 
 
+def test_deterministic_mode_gives_the_same_bits(device):
+    """It also fills new tensors with NaN, which would show in any padding left unwritten."""
+    model, input = converted(Block(), device), randn(70, 32, dtype=BF16, device=device)
+    expected = one_pass(model, input)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same(one_pass(model, input), expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_the_weight_is_read_anew_in_each_call(device):
     layer = converted(nn.Linear(32, 32, bias=False), device)
     input = randn(9, 32, dtype=BF16, device=device)
