@@ -128,7 +128,7 @@ def portable_step() -> Table:
             step(batches)
 
     steps = {backend: partial(step_on, backend) for backend in ("auto", "portable")}
-    wall = timing.step_times(steps, rounds=7)
+    wall = timing.step_times(steps, rounds=15)
     gpu = {backend: min(timing.kernel_ms(run, 2)) for backend, run in steps.items()}
     title, rows = f"{name}, 2048 x 8, compiled, by back end", {"GPU time": gpu, "wall time": wall}
     return Table(title, "ms", rows, ours="portable", rivals=["auto"], by_row=True)

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -46,31 +46,20 @@ def takes(backend: str, first: Tensor, *others: Tensor) -> bool:
     )
 
 
-def _wgrad_tiling(generation: int | None, element_size: int, side: int) -> dict[str, int]:
-    return {**_multiply_tiling(generation, element_size, side), "SLICE": 64}
-
-
-def _multiply_tiling(generation: int | None, element_size: int, side: int) -> dict[str, int]:
-    """It depends on no timing, so every process gets the same bits."""
-    side = 128 if side > 64 else 64
-    # AMD's GPUs have 64 KB of shared memory. NVIDIA's have 99 KB or more.
-    depth, stages = (64, 2) if generation is None else (64, 3)
-    if element_size == 4:
-        depth = 16
-    warps = 8 if side == 128 else 4
-    return {"HEIGHT": side, "WIDTH": side, "DEPTH": depth, "num_warps": warps, "num_stages": stages}
-
-
-def _options(tiling: Callable[..., dict[str, int]], operand: Tensor, side: int) -> dict[str, Any]:
-    """`side` is the shorter one of a group's matrix."""
-    generation = cuda_generation(operand.device)
-    tf32 = (
-        operand.dtype is torch.float32
-        and generation is not None
-        and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
-    precision = "tf32" if tf32 else "ieee"
-    return {"PRECISION": precision, **tiling(generation, operand.element_size(), side)}
+def _options(operand: Tensor, side: int, *, is_wgrad: bool) -> dict[str, Any]:
+    """`side` is the shorter one of a group's matrix. No timing decides, so the bits never vary."""
+    side, is_nvidia = 128 if side > 64 else 64, cuda_generation(operand.device) is not None
+    precision, warps = "ieee", side // 16
+    if operand.dtype is torch.float32:
+        depth, stages = 16, 3 if is_nvidia else 2
+        if is_nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            precision = "tf32"
+    elif is_nvidia:  # the fastest on an H100, and within any other's 99 KB of shared memory
+        depth, stages, warps = (32, 4, 4) if is_wgrad else (64, 3, 4)
+    else:  # AMD's have 64 KB
+        depth, stages = 64, 2
+    tile = {"HEIGHT": side, "WIDTH": side, "DEPTH": depth}
+    return {"PRECISION": precision, **tile, "num_warps": warps, "num_stages": stages}
 
 
 def on_device(values: Tensor, device: torch.device) -> Tensor:
@@ -107,7 +96,7 @@ def wgrad(
         input, grad_output, gradients = grad_output, input, [each.mT for each in gradients]
     input, grad_output = _with_contiguous_rows(input), _with_contiguous_rows(grad_output)
     (tokens, width), height, groups = input.shape, grad_output.shape[1], offs.shape[0]
-    options = _options(_wgrad_tiling, input, min(height, width))
+    options = _options(input, min(height, width), is_wgrad=True)
     tiles = -(-height // options["HEIGHT"]) * -(-width // options["WIDTH"])
     squares = None if sq_norm is None else sq_norm.new_empty(groups, tiles)
     ends = on_device(offs, input.device)
@@ -146,7 +135,7 @@ def multiply(rows: Tensor, matrices: Tensor, offs: Tensor, bias: Tensor | None) 
     output = rows.new_empty(tokens, width)
     if output.numel() == 0:
         return output
-    options = _options(_multiply_tiling, rows, min(depth, width))
+    options = _options(rows, min(depth, width), is_wgrad=False)
     tile_rows = tokens // options["HEIGHT"] + groups + 1
     sizes = tokens, groups, tile_rows, depth, width, rows.stride(0), *matrices.stride()
     with torch.cuda.device(rows.get_device()):

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 
 OFFSETS_AT_ONCE = tl.constexpr(256)
+PART = tl.constexpr(3072)  # the most tokens in one sum of the tensor cores
+SLICE = tl.constexpr(64)
 BAND = tl.constexpr(8)  # rows of tiles that run together, to share their operands in the L2 cache
 # Triton's interpreter multiplies bf16's bits as integers, and truncates where it should round.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -55,7 +57,7 @@ def _rows_of(ends, group, tokens):
 
 
 @triton.jit
-def _add_to_rows(total, rows, has_row, first, width, stride, overwrite, SLICE: tl.constexpr):
+def _add_to_rows(total, rows, has_row, first, width, stride, adds):
     """Adds a tile from column `first` on, and returns each row's new sum of squares.
 
     It goes SLICE columns at a time. All at once would take the registers of a second program.
@@ -63,12 +65,12 @@ def _add_to_rows(total, rows, has_row, first, width, stride, overwrite, SLICE: t
     if total.shape[1] > SLICE:
         HALF: tl.constexpr = total.shape[1] // 2
         left, right = total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split()
-        squares = _add_to_rows(left, rows, has_row, first, width, stride, overwrite, SLICE)
-        squares += _add_to_rows(right, rows, has_row, first + HALF, width, stride, overwrite, SLICE)
+        squares = _add_to_rows(left, rows, has_row, first, width, stride, adds)
+        squares += _add_to_rows(right, rows, has_row, first + HALF, width, stride, adds)
     else:
         columns = (first + tl.arange(0, total.shape[1]))[None, :]
         places, inside = rows + columns * stride, has_row & (columns < width)
-        total += tl.load(places, inside & (overwrite == 0), 0.0).to(tl.float32)
+        total += tl.load(places, inside & adds, 0.0).to(tl.float32)
         result = _rounded(total, rows.dtype.element_ty)
         tl.store(places, result, inside)
         stored = tl.where(inside, result.to(tl.float32), 0.0)
@@ -98,7 +100,6 @@ def grouped_wgrad(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    SLICE: tl.constexpr,
 ):
     """gradients[g] (+)= grad_output[rows of g].T @ input[rows of g]."""
     tile_rows, tile_columns = tl.cdiv(out_features, HEIGHT), tl.cdiv(in_features, WIDTH)
@@ -121,21 +122,27 @@ def grouped_wgrad(
     first = tile_column.to(tl.int64) * WIDTH
     columns = (first + tl.arange(0, WIDTH))[None, :]
     has_row, has_column = rows < out_features, columns < in_features
-    steps = tl.arange(0, DEPTH)
-    left = grad_output + (start + steps)[None, :] * grad_output_stride + rows
-    right = input + (start + steps)[:, None] * input_stride + columns
-    total = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    for token in range(start, end, DEPTH):
-        has_token = steps < tl.minimum(end - token, DEPTH).to(tl.int32)
-        a = tl.load(left, has_row & has_token[None, :], 0.0)
-        b = tl.load(right, has_token[:, None] & has_column, 0.0)
-        total = _add_product(a, b, total, PRECISION)
-        left += DEPTH * tl.cast(grad_output_stride, tl.int64)
-        right += DEPTH * tl.cast(input_stride, tl.int64)
-
-    # The old value is added last. In the tensor cores' sum, each step would truncate it.
     starts = gradient + rows * row_stride
-    sums = _add_to_rows(total, starts, has_row, first, in_features, column_stride, overwrite, SLICE)
+    steps = tl.arange(0, DEPTH)
+    sums = tl.zeros([HEIGHT], tl.float32)
+    # Tensor cores truncate their sum at each step. So the old value is added outside them, and a
+    # long group goes in parts. A 16-bit gradient takes one part, to be rounded once.
+    part = PART if gradient.dtype.element_ty == tl.float32 else end - start + 1
+    for begin in tl.range(start, tl.maximum(end, start + 1), part, disable_licm=True):
+        stop = tl.minimum(begin + part, end)
+        left = grad_output + (begin + steps)[None, :] * grad_output_stride + rows
+        right = input + (begin + steps)[:, None] * input_stride + columns
+        total = tl.zeros([HEIGHT, WIDTH], tl.float32)
+        for token in range(begin, stop, DEPTH):
+            has_token = steps < tl.minimum(stop - token, DEPTH).to(tl.int32)
+            a = tl.load(left, has_row & has_token[None, :], 0.0)
+            b = tl.load(right, has_token[:, None] & has_column, 0.0)
+            total = _add_product(a, b, total, PRECISION)
+            left += DEPTH * tl.cast(grad_output_stride, tl.int64)
+            right += DEPTH * tl.cast(input_stride, tl.int64)
+        adds = (overwrite == 0) | (begin > start)
+        sums = _add_to_rows(total, starts, has_row, first, in_features, column_stride, adds)
+        tl.debug_barrier()  # the next part reads what this one stored
     if squares is not None:
         tl.store(squares + tl.program_id(0), tl.sum(sums))
 

@@ -158,6 +158,13 @@ def test_a_transposed_stack_of_many_tiles(device, no_loop):
     check(input, grad_output, main_grad.mT.contiguous().mT, ends, ends)
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_long_groups_are_summed_in_parts_and_rounded_once(device, no_loop, dtype, overwrite):
+    input, grad_output, main_grad, ends = problem([3072, 0, 6145], 16, 32, device)
+    check(input, grad_output, main_grad.to(dtype), ends, ends, overwrite)
+
+
 def test_lazy_signs_and_zeros(device, no_loop):
     input, grad_output, main_grad, ends = problem([5, 20], 16, 32, device)
     check(torch._neg_view(input), grad_output, main_grad, ends, ends)
