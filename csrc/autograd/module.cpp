@@ -1,5 +1,6 @@
 // The autograd extension's entry point. It is one translation unit, since nearly all of its
 // compile time goes into torch's headers.
+#include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/library.h>
 
 #include "embedding.h"
@@ -46,18 +47,20 @@ static py::cpp_function with_shortcut(py::object through_dispatcher) {
   };
 }
 
-// The names of the nodes from which a leaf gets its gradient, in the running backward pass.
-static std::vector<std::string> uses_of(const Tensor& leaf) {
-  std::vector<std::string> names;
+// The nodes from which a leaf gets its gradient, in the running backward pass.
+static py::list uses_of(const Tensor& leaf) {
+  py::list uses;
   const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
   const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(leaf);
-  if (!nodes || !accumulator) return names;
-  for (const Node* node : *nodes) {
+  if (!nodes || !accumulator) return uses;
+  for (Node* node : *nodes) {
     for (const auto& edge : node->next_edges()) {
-      if (edge.function == accumulator) names.push_back(node->name());
+      if (edge.function != accumulator) continue;
+      PyObject* use = torch::autograd::functionToPyObject(node->getptr());
+      uses.append(py::reinterpret_steal<py::object>(use));
     }
   }
-  return names;
+  return uses;
 }
 
 PYBIND11_MODULE(_autograd, module) {

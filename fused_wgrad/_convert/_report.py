@@ -148,7 +148,7 @@ class Report:
             return "the autograd extension is not built"
         if internals.in_compiled_autograd():
             return "compiled autograd ran the backward pass"
-        uses = sorted(_autograd.module.uses_of(parameter))
+        uses = sorted(node.name() for node in _autograd.module.uses_of(parameter))
         if "CompiledFunctionBackward" not in uses:
             return f"an operation that is not fused uses it ({uses[0] if uses else 'the loss'})"
         config = vars(owner).get("config")  # where experts keep it

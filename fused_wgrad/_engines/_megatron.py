@@ -11,6 +11,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from .._build import _autograd
 from .._grads._routes import accumulator_of, passive
 from .._torch_internals import running_pass, storage_users, version_of
 from . import _bare_optimizers, _ddp
@@ -98,10 +99,24 @@ class _Uses:
             parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
         if gradient is None or not _is_marked(parameter) or is_placeholder(gradient, parameter):
             return None
-        if getattr(parameter, "zero_out_wgrad", False) and not _under_fsdp(parameter):
+        if not getattr(parameter, "zero_out_wgrad", False):
+            _refuse_uninitialised(parameter)
+        elif not _under_fsdp(parameter):
             return None
         parameter.main_grad.add_(gradient.detach())  # type: ignore[attr-defined]
         return (_zeros_for(parameter),)
+
+
+def _refuse_uninitialised(parameter: Tensor) -> None:
+    """Their Functions keep these options on `ctx`, and with one on, return `torch.empty`."""
+    options = "gradient_accumulation_fusion", "fuse_wgrad_accumulation"
+    for node in _autograd.module.uses_of(parameter) if _autograd.module else ():
+        if any(getattr(node, option, False) for option in options):
+            raise RuntimeError(
+                f"a weight of shape {tuple(parameter.shape)} is also used by a fused layer of "
+                "Megatron's or Transformer Engine's, which returns uninitialised memory as its "
+                "gradient. Set zero_out_wgrad = True on the weight, as Megatron does for tied ones."
+            )
 
 
 def _uses_of(parameter: Tensor) -> _Uses:

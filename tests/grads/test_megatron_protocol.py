@@ -126,6 +126,36 @@ def test_an_ordinary_gradient_after_a_fused_one_is_kept():
     torch.testing.assert_close(wrapped.total, 3 * x.sum(0).expand(4, 8))
 
 
+class TheirProduct(torch.autograd.Function):
+    """Adds a gradient of ones, as Megatron's layer would add its own."""
+
+    @staticmethod
+    def forward(ctx, weight, fuses):
+        ctx.weight, ctx.gradient_accumulation_fusion = weight, fuses
+        return weight.sum()
+
+    @staticmethod
+    def backward(ctx, _):
+        weight = ctx.weight
+        if not ctx.gradient_accumulation_fusion:
+            return torch.ones_like(weight), None
+        weight.main_grad += 1
+        weight.grad_added_to_main_grad = True
+        return torch.full_like(weight, 0 if weight.zero_out_wgrad else torch.nan), None
+
+
+def test_a_weight_shared_with_their_fused_layer_never_gets_uninitialised_memory():
+    def total(fuses, zero_out_wgrad):
+        layer = fw.Linear(2, 2, bias=False)
+        layer.weight.zero_out_wgrad, wrapped = zero_out_wgrad, LikeDDP(layer.weight)
+        (layer(torch.ones(2)).sum() + TheirProduct.apply(layer.weight, fuses)).backward()
+        return wrapped.total
+
+    assert total(True, True).eq(2).all() and total(False, False).eq(2).all()
+    with pytest.raises(RuntimeError, match="Set zero_out_wgrad"):
+        total(True, False)
+
+
 def test_layers_of_a_shape_share_one_buffer_of_zeros(device):
     model = nn.Sequential(*(fw.Linear(24, 24, bias=False, device=device) for _ in range(4)))
     wrapped = [LikeDDP(parameter) for parameter in model.parameters()]
