@@ -41,7 +41,7 @@ def run_fused(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
 class _FusingMode(TorchFunctionMode):
     def __init__(self, layer: nn.Module, fp8: bool) -> None:
         super().__init__()
-        self.layer, self.fp8, self.has_gradients = layer, fp8, torch.is_grad_enabled()
+        self.layer, self.fp8, self.recording = layer, fp8, _how_autograd_records()
         self.has_hook = False  # on any tensor, since it may be one between a matrix and the weight
         self.bypassed: tuple[Tensor, ...] = ()
 
@@ -54,8 +54,8 @@ class _FusingMode(TorchFunctionMode):
         if weight is not None and func in _GRADIENT_WATCHERS:
             self._note_hook(args[0], weight)
         output = None
-        # Not where the forward turns gradients off, as in an autograd Function of its own.
-        if weight is not None and torch.is_grad_enabled() == self.has_gradients:
+        # Not in an autograd Function of its own, nor in a checkpoint, which is repeated without us.
+        if weight is not None and _how_autograd_records() == self.recording:
             output = self._fuse(func, args, kwargs, weight)
         if output is not None:
             return output
@@ -91,6 +91,11 @@ class _FusingMode(TorchFunctionMode):
         self.bypassed += (given,)
         matrix = given.t() if is_transposed else given
         return _derived.derived_linear(input, matrix, bias, weight, self.fp8)
+
+
+def _how_autograd_records() -> tuple[bool, Any]:
+    hooks = None if torch.compiler.is_dynamo_compiling() else internals.saved_tensor_hooks()
+    return torch.is_grad_enabled(), hooks
 
 
 def _as_linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, bool] | None:

@@ -64,6 +64,7 @@ NOT_FUSED = {
     "reshaped transpose": lambda m, x: F.linear(x[..., :4], m.weight.T.reshape(16, 4)),
     "another backward": lambda m, x: F.linear(x, Reversed.apply(m.weight)),
     "hooked": lambda m, x: x @ hooked(m.weight.t()),
+    "checkpointed within": lambda m, x: checkpoint(F.linear, x, m.weight, use_reentrant=False),
     "detached": lambda m, x: x @ m.weight.detach().T + m.weight.sum(),
     "another einsum": lambda m, x: torch.einsum("abi,ii->abi", x, m.weight),
 }
