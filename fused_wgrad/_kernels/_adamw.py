@@ -77,27 +77,36 @@ def adamw(batch: Batch, settings: Settings, scaling: Scaling) -> None:
     for row in itertools.starmap(Row, zip(*batch, strict=True)):
         by_kind[row.weight.device, _extension.serves(row.weight)].append(row)
     for (device, is_served), rows in by_kind.items():
-        if not (is_served and _run_kernel_on_copies(rows, len(batch), settings, scaling)):
+        if is_served:
+            rows = _run_kernel_by_layout(rows, len(batch), settings, scaling)
+        if rows:
             _run_reference(rows, settings, scaling.to(device))
 
 
-def _run_kernel_on_copies(
+def _run_kernel_by_layout(
     rows: Sequence[Row], fields: int, settings: Settings, scaling: Scaling
-) -> bool:
-    """Copies the weights and gradients that do not lie as their moments do."""
-    copies = []
+) -> list[Row]:
+    """Returns the rows that are left to the reference.
+
+    A weight or gradient that does not lie as its moments do is copied, for its own launch alone.
+    """
+
+    def run(rows: list[Row]) -> bool:
+        return _run_kernel(list(map(list, zip(*rows, strict=True)))[:fields], settings, scaling)
+
+    in_place, left = [], []
     for row in rows:
         weight = _like(row.weight, row.average, row.weight.dtype)
         dtype = row.gradient.dtype if _extension.takes(row.gradient) else torch.float32
         gradient = _like(row.gradient, row.average, dtype)
         rest = weight if row.rest is row.weight else row.rest
-        copies.append(row._replace(weight=weight, gradient=gradient, rest=rest))
-    if not _run_kernel(list(map(list, zip(*copies, strict=True)))[:fields], settings, scaling):
-        return False
-    for row, copy in zip(rows, copies, strict=True):
-        if copy.weight is not row.weight:
-            row.weight.copy_(copy.weight)
-    return True
+        if weight is row.weight and gradient is row.gradient:
+            in_place.append(row)
+        elif not run([row._replace(weight=weight, gradient=gradient, rest=rest)]):
+            left.append(row)
+        elif weight is not row.weight:
+            row.weight.copy_(weight)
+    return left if not in_place or run(in_place) else left + in_place
 
 
 def _run_kernel(batch: Batch, settings: Settings, scaling: Scaling) -> bool:

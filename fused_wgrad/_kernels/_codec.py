@@ -44,7 +44,8 @@ def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def are_possible(scales: Tensor) -> bool:
     bottom, top, unit = _fields(scales)
-    return bool(((bottom <= top) & (unit >= 0) & (unit < _INFINITE_UNIT)).all())
+    in_range = (bottom <= top) & (top <= (_MOST_LOG - _LEAST_LOG) << 16)
+    return bool((in_range & (unit >= 0) & (unit < _INFINITE_UNIT)).all())
 
 
 def _fields(scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,8 +81,8 @@ class Slab(NamedTuple):
         places = torch.arange(first, first + self._scales().numel() * BLOCK, device=step.device)
         return (places.view(-1, BLOCK) * strides[0] + step.long() * strides[1]) & 0xFFFFFFFF
 
-    def _uniform(self, step: Tensor, strides: tuple[int, int]) -> Tensor:
-        return (self._noise(step, strides) >> 9) * 2.0**-23
+    def _uniform(self, step: Tensor, strides: tuple[int, int], jump: Tensor | int = 0) -> Tensor:
+        return (((self._noise(step, strides) + jump) & 0xFFFFFFFF) >> 9) * 2.0**-23
 
     def decode(self) -> tuple[Tensor, Tensor]:
         bottom, top, unit = _fields(self._scales().reshape(-1, 1))
@@ -110,7 +111,8 @@ class Slab(NamedTuple):
         least, spacing = _grid(bottom, top)
         lower = ((logs / 2 - least) / spacing + 1).floor().clamp(1, 254)
         inv_root = torch.exp2(-(lower * spacing + (least - spacing)))
-        threshold = 1 + self._uniform(step, _SQUARE_NOISE) * (torch.exp2(2 * spacing) - 1)
+        noise = self._uniform(step, _SQUARE_NOISE, _square_jump(step))
+        threshold = 1 + noise * (torch.exp2(2 * spacing) - 1)
         rounds_up = square * inv_root * inv_root > threshold
         ratio = (average * inv_root * torch.exp2(-spacing * rounds_up)).where(is_kept, 0)
         largest = ratio.abs().amax(1, keepdim=True) / 126.99
@@ -127,6 +129,13 @@ class Slab(NamedTuple):
         bits = master.view(torch.int32).where(~master.isnan(), 0x7FC00000)
         bits = bits + (self._noise(step, _MASTER_NOISE) >> 24).int() + 0x8000
         return (bits >> 16).short().view(torch.bfloat16), ((bits >> 8 & 0xFF) - 128).to(torch.int8)
+
+
+def _square_jump(step: Tensor) -> Tensor:
+    jump = step.long() // 16 * _SQUARE_NOISE[1] & 0xFFFFFFFF
+    for _ in range(2):
+        jump = (jump ^ jump >> 16) * 0x2C1B3C6D & 0xFFFFFFFF
+    return jump
 
 
 def _assign(tensor: Tensor, value: Tensor, unless: Tensor | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .._kernels import _codec
 from .._kernels._codec import BLOCK, Codes
@@ -29,9 +30,12 @@ def exist(state: Mapping[str, Any]) -> bool:
 
 
 def suits_8_bits(parameter: Any) -> bool:
-    if parameter.dtype is torch.float64 or not _gains(parameter.shape):
+    if parameter.dtype is torch.float64 or is_lazy(parameter) or not _gains(parameter.shape):
         return False
-    return not is_dtensor(parameter) or _placements(parameter) == parameter.placements
+    if not is_dtensor(parameter):
+        return True
+    # Whether a vector's shards are whole blocks would depend on the number of ranks.
+    return parameter.dim() > 1 and _placements(parameter) == parameter.placements
 
 
 @functools.cache

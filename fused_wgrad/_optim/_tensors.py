@@ -166,12 +166,14 @@ def converted_master(parameter: Tensor, state: Mapping[str, Any], name: str) -> 
 
 
 def narrow_master(parameter: Tensor, state: dict[str, Any]) -> None:
-    """To 24 bits. A whole master whose weight is yet to load has to wait for the next step."""
+    """To 24 bits. A whole master whose weight is yet to load waits for it in the host's memory."""
     stored = stored_master(state)
     if stored is None or parameter.dtype is not torch.bfloat16 or BYTE in state:
         return
     if MASTER not in state or torch.equal(local(stored).bfloat16(), local(parameter)):
         store_master(state, converted_master(parameter, state, BYTE))
+    else:
+        store_master(state, stored.cpu())
 
 
 @torch.no_grad()

@@ -83,6 +83,12 @@ def test_shards_of_rows_get_the_bits_of_the_whole(ranks, layout):
     assert all("block_scales" in s for p, s in sharded[1].state.items() if p.dim() > 1)
 
 
+def test_a_sharded_vector_has_one_form_on_any_number_of_ranks(ranks):
+    model = fully_shard(nn.Linear(8, 2**16).to(ranks.device, BF16), mesh=ranks.mesh(dp=-1))
+    step_on(model, optimizer := fw.AdamW(model.parameters(), state_bits=8), [0])
+    assert ["block_scales" in optimizer.state[p] for p in model.parameters()] == [True, False]
+
+
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 @ON_TWO
 def test_real_steps_follow_32_bits_and_replicas_stay_equal(ranks, layout):

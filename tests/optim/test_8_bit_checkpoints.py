@@ -125,6 +125,16 @@ def test_a_copy_goes_on_alike(duplicate):
     assert_same(masters(*second), masters(*first))
 
 
+def test_whole_masters_that_load_before_their_weights_take_no_room_on_the_gpu(device):
+    first, (twin, narrow) = trained("MasterWeights", device), trained("8", device, steps=1)
+    narrow.load_state_dict(first[1].state_dict())
+    assert all(narrow.state[layer.weight]["master"].is_cpu for layer in twin)
+    twin.load_state_dict(first[0].state_dict())
+    assert_same(masters(twin, narrow), masters(*first))
+    step_on(twin, narrow, [3])
+    assert bytes_held(narrow) == bytes_held(trained("8")[1])
+
+
 def _change(name, change):
     return lambda entry: entry.update({name: change(entry[name])})
 
@@ -141,6 +151,7 @@ DAMAGE = {
     "cast codes": _change("exp_avg_sq_8bit", torch.Tensor.char),
     "cast master": _change("master_remainder_8bit", torch.Tensor.short),
     "garbled scales": _change("block_scales", torch.Tensor.bitwise_not),
+    "huge scales": _change("block_scales", lambda scales: scales | 0xFFFFFF << 24),
     "not a tensor": _change("block_scales", lambda _: None),
     "on meta": _change("block_scales", lambda scales: scales.to("meta")),
     "both forms": lambda entry: entry.update(exp_avg=torch.zeros(64, 70)),

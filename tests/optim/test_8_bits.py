@@ -155,6 +155,27 @@ def test_the_second_moment_decays_by_less_than_a_code_a_step(device):
     assert 0.5 < shares.min() < shares.max() < 2
 
 
+@pytest.mark.parametrize("period", [13, 21])
+def test_a_periodic_gradient_does_not_resonate_with_the_noise(device, period):
+    optimizer = in_8_bits([weight := full(0.0, device, shape=(64, 64))])
+    sizes, expected = 1 + 0.1 * torch.randn(64, 64, device=device), 0
+    for step in range(600):
+        weight.grad = sizes * (0.05 if step % period else 1)
+        weight.grad[:, 0::32], weight.grad[:, 1::32] = 100, 1e-3  # these hold each block's grid
+        expected = 0.999 * expected + 0.001 * weight.grad.square()
+        optimizer.step()
+    assert abs((moments_of(optimizer, weight)[1] / expected).mean() - 1) < 0.05
+
+
+def test_a_lazy_module_gets_8_bits_once_it_has_a_shape(device):
+    layer = nn.LazyLinear(64, device=device)
+    optimizer = in_8_bits(layer.parameters())
+    optimizer.step()
+    layer(torch.randn(3, 128, device=device)).sum().backward()
+    optimizer.step()
+    assert _moments.is_coded(optimizer.state[layer.weight])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_zeros_stay_zeros(device, dtype):
     weight = small_weights(SHAPE, dtype, device)
@@ -260,10 +281,12 @@ def test_the_kernel_rounds_as_the_reference_does(shape):
     on_gpu = small_weights(shape, BF16, "cuda")
     on_cpu = nn.Parameter(on_gpu.detach().cpu())
     optimizer = in_8_bits([on_gpu, on_cpu])
-    for _ in range(2):
+    for count in (1000, 2**20):  # the noise depends on these
         on_cpu.grad = torch.randn(shape)
         on_gpu.grad = on_cpu.grad.cuda()
         optimizer.step()
+        for state in optimizer.state.values():
+            state["step"].fill_(count)
     for name in (*_moments.CODED[:2], "master_remainder_8bit"):
         differ = optimizer.state[on_gpu][name].cpu() != optimizer.state[on_cpu][name]
         assert differ.float().mean() < 0.03, name
@@ -315,6 +338,18 @@ def test_no_step_load_or_save_holds_the_whole_state_in_fp32():
     narrow.load_master_state_dict(model, masters)
     narrow.state_dict()
     assert torch.cuda.max_memory_allocated() - before < 7 * 2**27
+
+
+@pytest.mark.gpu
+def test_weights_of_another_layout_are_copied_one_at_a_time():
+    weights = [nn.Parameter(full(1.0, "cuda", shape=(512, 512)).data.t()) for _ in range(32)]
+    optimizer = in_8_bits(weights)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight, dtype=FP32)
+    optimizer.step()
+    torch.cuda.reset_peak_memory_stats()
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 3 * 6 * 512**2
 
 
 @pytest.mark.huge

@@ -188,7 +188,7 @@ struct Int8Codec {
       // The odds go by the square itself, not by its logarithm, so that its mean is right.
       const bool rounds_up =
           moments.square.values[i] * inv_root * inv_root >
-          fmaf(noise(index + i, kSquareNoise), square_ratio - 1, 2 - square_ratio);
+          fmaf(noise(index + i, kSquareNoise, square_jump()), square_ratio - 1, 2 - square_ratio);
       stored.square.values[i] = __float_as_int(lower) + rounds_up;
       ratios[i] = moments.average.values[i] * inv_root;
       if (rounds_up) ratios[i] *= root_ratio;
@@ -241,7 +241,7 @@ struct Int8Codec {
   };
 
   // An element's noise goes round a circle by an irrational share at each step. So its roundings
-  // make up for each other, and a run ends a quarter nearer to exact AdamW than with random noise.
+  // make up for each other, and a run ends a sixth nearer to exact AdamW than with random noise.
   struct Strides {
     unsigned element, step;
   };
@@ -254,8 +254,16 @@ struct Int8Codec {
   }
 
   // From 1 to below 2.
-  __device__ float noise(int index, Strides strides) const {
-    return __uint_as_float(0x3f800000 | noise_bits(index, strides) >> 9);
+  __device__ float noise(int index, Strides strides, unsigned jump = 0) const {
+    return __uint_as_float(0x3f800000 | (noise_bits(index, strides) + jump) >> 9);
+  }
+
+  // A square's odds depend on its earlier roundings, so a periodic gradient could keep in time with
+  // the noise, and bias it. Its noise therefore jumps at random every 16 steps.
+  __device__ unsigned square_jump() const {
+    unsigned jump = step / 16 * kSquareNoise.step;
+    jump = (jump ^ jump >> 16) * 0x2c1b3c6d;
+    return (jump ^ jump >> 16) * 0x2c1b3c6d;
   }
 
   __device__ static unsigned fixed_point(float log) {
