@@ -75,7 +75,7 @@ class LayerKind(Kind):
         return stock is not None and isinstance(module, stock)
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if has_replaced_forward(module):
+        if has_replaced_forward(module) and not self.is_switched(module):
             return "its forward has been replaced"
         if not self.can_take_over(type(module).forward):
             return f"{type(module).__name__} has a forward of its own"

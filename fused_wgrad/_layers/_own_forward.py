@@ -17,7 +17,7 @@ from ._linear import affine
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _MMS = (torch.mm, Tensor.mm)
 _ADDMMS = (torch.addmm, Tensor.addmm)
-_GRADIENT_WATCHERS = (Tensor.register_hook, Tensor.retain_grad)
+_GRADIENT_WATCHERS = (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 
 
 def run_fused(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -36,14 +36,18 @@ def run_fused(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
         return forward(*args, **kwargs)
     finally:
         internals.even_in_checkpoint(_FusingMode.__exit__, mode, None, None, None)
+        if mode.has_skipped and not torch.compiler.is_dynamo_compiling():
+            for tensor in (t for t in mode.derived if t.requires_grad):  # the layer may keep one
+                vars(tensor).update(register_hook=_refuse_hook, retain_grad=_refuse_hook)
 
 
 class _FusingMode(TorchFunctionMode):
     def __init__(self, layer: nn.Module, fp8: bool) -> None:
         super().__init__()
         self.layer, self.fp8, self.recording = layer, fp8, _how_autograd_records()
-        self.has_hook = False  # on any tensor, since it may be one between a matrix and the weight
-        self.bypassed: tuple[Tensor, ...] = ()
+        # What this call has made from the weight, and a fused product's gradient may skip.
+        self.derived: tuple[Tensor, ...] = ()
+        self.has_hook = self.has_skipped = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -51,30 +55,27 @@ class _FusingMode(TorchFunctionMode):
         kwargs = kwargs or {}
         # Read now: a wrapper may have put another in its place. A parametrized layer has none.
         weight = internals.own_parameters(self.layer).get("weight")
-        if weight is not None and func in _GRADIENT_WATCHERS:
-            self._note_hook(args[0], weight)
-        output = None
         # Not in an autograd Function of its own, nor in a checkpoint, which is repeated without us.
-        if weight is not None and _how_autograd_records() == self.recording:
-            output = self._fuse(func, args, kwargs, weight)
-        if output is not None:
+        fuses = weight is not None and _how_autograd_records() == self.recording
+        if fuses and (output := self._fuse(func, args, kwargs, weight)) is not None:
             return output
+        is_of_derived = len(args) > 0 and self._is_derived(args[0])
+        if func in _GRADIENT_WATCHERS:
+            if is_of_derived and self.has_skipped:
+                _refuse_hook()
+            self.has_hook = self.has_hook or is_of_derived or torch.compiler.is_dynamo_compiling()
         if torch.compiler.is_dynamo_compiling() and func is Tensor.unflatten:
-            return torch.unflatten(*args, **kwargs)  # Dynamo cannot trace the method's own code
-        return func(*args, **kwargs)
+            func = torch.unflatten  # Dynamo cannot trace the method's own code
+        output = func(*args, **kwargs)
+        is_of_weight = is_of_derived or (len(args) > 0 and args[0] is weight)
+        if fuses and is_of_weight and isinstance(output, Tensor) and output is not weight:
+            self.derived += (output,)
+        return output
 
-    def _note_hook(self, tensor: Tensor, weight: Tensor) -> None:
-        self.has_hook = True
-        if any(tensor is matrix for matrix in self.bypassed) and (
-            torch.compiler.is_dynamo_compiling()
-            or _derived.is_transposed(tensor, weight) is not None
-        ):
-            raise RuntimeError(
-                f"{type(self.layer).__name__} watches the gradient of a view or a cast of its "
-                "weight, which the fused product has skipped. Set the hook before the product."
-            )
+    def _is_derived(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and any(value is tensor for tensor in self.derived)
 
-    def _fuse(self, func: Any, args: Any, kwargs: dict[str, Any], weight: Tensor) -> Tensor | None:
+    def _fuse(self, func: Any, args: Any, kwargs: dict[str, Any], weight: Any) -> Tensor | None:
         if func is F.embedding:  # which passes on its other arguments by name
             return look_up(*args, **kwargs) if args[1] is weight else None
         if (product := _as_linear(func, args, kwargs)) is None:
@@ -88,9 +89,21 @@ class _FusingMode(TorchFunctionMode):
             return affine(input, weight, bias, is_transposed, True, fp8=self.fp8)
         if self.has_hook:
             return None
-        self.bypassed += (given,)
+        if torch.compiler.is_dynamo_compiling():  # which shows us no attribute, such as `.T`
+            self.derived, self.has_skipped = (*self.derived, given), True
+        elif not self._is_derived(given):
+            return None
+        elif _derived.is_transposed(given, weight) is not None:
+            self.has_skipped = True
         matrix = given.t() if is_transposed else given
         return _derived.derived_linear(input, matrix, bias, weight, self.fp8)
+
+
+def _refuse_hook(*_: object) -> None:
+    raise RuntimeError(
+        "this is a view or a cast of a layer's weight, whose gradient the layer's fused product "
+        "skips, so a hook would miss it. Set the hook before the product, or on the weight."
+    )
 
 
 def _how_autograd_records() -> tuple[bool, Any]:
@@ -114,7 +127,8 @@ def _as_linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, 
         operands, _, result = args[0].replace(" ", "").partition("->")
         rows, _, matrix = operands.partition(",")
         letters = rows.replace("...", "") + result[-1:]
-        if result and rows[:-1] == result[:-1] and len(set(letters)) == len(letters):
+        is_product = rows[-1:].isalpha() and result[-1:].isalpha() and rows[:-1] == result[:-1]
+        if is_product and len(set(letters)) == len(letters) and args[2].dim() == 2:
             is_transposed = matrix == rows[-1] + result[-1]
             fits = args[1].shape[-1] == args[2].shape[int(not is_transposed)]  # it may broadcast
             if fits and (is_transposed or matrix == result[-1] + rows[-1]):

@@ -31,6 +31,11 @@ def hooked(tensor):
     return tensor
 
 
+def node_hooked(tensor):
+    tensor.grad_fn.register_prehook(lambda gradients: (gradients[0] * 3,))
+    return tensor
+
+
 def rounded_unseen(weight):
     weight = weight.clone()
     with torch.no_grad():
@@ -64,9 +69,13 @@ NOT_FUSED = {
     "reshaped transpose": lambda m, x: F.linear(x[..., :4], m.weight.T.reshape(16, 4)),
     "another backward": lambda m, x: F.linear(x, Reversed.apply(m.weight)),
     "hooked": lambda m, x: x @ hooked(m.weight.t()),
+    "hooked on the way": lambda m, x: x @ hooked(m.weight.clone()).t(),
+    "hooked at its node": lambda m, x: x @ node_hooked(m.weight.t()),
     "checkpointed within": lambda m, x: checkpoint(F.linear, x, m.weight, use_reentrant=False),
     "detached": lambda m, x: x @ m.weight.detach().T + m.weight.sum(),
     "another einsum": lambda m, x: torch.einsum("abi,ii->abi", x, m.weight),
+    "einsum with a vector": lambda m, x: torch.einsum("abi,o->abo", x, m.weight[0]),
+    "einsum with a number": lambda m, x: torch.einsum(",io->o", x.mean(), m.weight),
 }
 
 
@@ -101,7 +110,7 @@ RUNS = {
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("way", FUSED | NOT_FUSED)
 def test_only_products_with_the_weight_are_fused(device, way, run):
-    if way == "hooked" and run != "eager":
+    if "hooked" in way and run != "eager":
         run = "checkpointed"  # stock's does not compile either
     stock, fused = twins(way, device, FP64 if "cast" not in way else BF16)
     fw.convert(fused, grad_dtype=FP32)
@@ -151,20 +160,48 @@ def test_other_uses_match_stock(device, way, use):
     assert relative_error(*gradients) < (2**-7 if use == "autocast" else 1e-5)
 
 
-def test_a_hook_that_would_be_skipped_raises():
+@pytest.mark.parametrize("when", ["in forward", "after it"])
+def test_a_hook_that_would_be_skipped_raises(when):
     class Late(nn.Linear):
         def forward(self, input):
-            output = input @ (matrix := self.change(self.weight))
-            hooked(matrix)
+            self.kept = self.change(self.weight)
+            output = input @ self.kept.t()
+            if when == "in forward":
+                hooked(self.kept)
             return output
+
+    def call():
+        output = layer(torch.ones(2))
+        if when == "after it":
+            hooked(layer.kept)
+        return output
 
     layer = fw.convert(Late(2, 2))
     layer.change = torch.neg
-    layer(torch.ones(2)).sum().backward()
+    call().sum().backward()
     assert layer.weight.grad.eq(-3).all()
-    layer.change = torch.t
+    layer.change = torch.clone
     with pytest.raises(RuntimeError, match="before the product"):
-        layer(torch.ones(2))
+        call()
+
+
+def test_a_copy_of_the_weight_from_before_the_call_is_left_to_autograd():
+    class Cached(nn.Linear):
+        def forward(self, input):
+            return input @ self.matrix
+
+    layer = fw.convert(Cached(2, 2))
+    layer.matrix = hooked(layer.weight.t())
+    layer(torch.ones(2)).sum().backward()
+    assert layer.weight.grad.eq(3).all()
+
+
+def test_a_layer_wrapped_since_it_was_converted_takes_new_options(capsys):
+    layer = fw.convert(nn.Linear(2, 2))
+    inner = layer.forward
+    layer.forward = lambda input: 2 * inner(input)
+    fw.convert(layer, fuse_compiled=False, verbose=True)
+    assert capsys.readouterr().out == "Linear: converted\n" and not layer._fuses_compiled
 
 
 @pytest.mark.parametrize("run", ["eager", "compiled"])
