@@ -1,7 +1,7 @@
 """Switches a model's modules to the fused backward, and back."""
 
 import warnings
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from .._grads import _wide
 from .._norms._sharding import split_layers
 from . import _fp8, _resizing
+from ._causal_lm import CausalLMKind
 from ._kind import Kind, LayerKind, Options
 from ._table import KINDS
 
@@ -64,6 +65,20 @@ def convert(
     _resizing.follow(module, True)
     _wide.track(module, widens_all=grad_dtype is not None)
     return module
+
+
+def convert_keeping_options(root: nn.Module, **options: Any) -> None:
+    """`convert`, where an option that is left out stays as an earlier call set it."""
+    modules = list(root.modules())
+    earlier: dict[str, Any] = {
+        "fuse_loss": any(map(CausalLMKind().is_switched, modules)),
+        "fuse_compiled": all(vars(module).get("_fuses_compiled", True) for module in modules),
+    }
+    in_fp8 = {module: vars(module)["_fp8"] for module in modules if "_fp8" in vars(module)}
+    convert(root, **earlier | options)
+    if "fp8" not in options:  # it may have been asked of only a part of the model
+        for module, fp8 in in_fp8.items():
+            vars(module)["_fp8"] = fp8
 
 
 def unconvert(module: ModuleT) -> ModuleT:

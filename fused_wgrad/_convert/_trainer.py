@@ -9,12 +9,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._optim import AdamW
-from ._switch import convert
+from .._torch_internals import optimizer_hooks
+from ._switch import convert_keeping_options
 
 TrainerT = TypeVar("TrainerT")
 
 _ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused")
 _TORCHS_HINTS = ("foreach", "fused", "capturable")
+_CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")
+_HOOKS = [
+    f"{call}_{t}" for call in ("step", "state_dict", "load_state_dict") for t in ("pre", "post")
+]
 _OWN_OPTIMIZER = (
     "To keep another optimizer, leave configure_trainer out: call fused_wgrad.convert(model), and "
     "pass optimizers=(fused_wgrad.MasterWeights(optimizer), None)."
@@ -28,7 +33,7 @@ def configure_trainer(trainer: TrainerT, *, state_bits: int = 32, **options: Any
 
     Args:
         state_bits: `AdamW`'s.
-        options: `convert`'s. Here `grad_dtype` is fp32 by default.
+        options: `convert`'s. Those of an earlier `convert` stay, and `grad_dtype` is fp32.
     """
     base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     if base is None or not isinstance(trainer, base):
@@ -36,8 +41,9 @@ def configure_trainer(trainer: TrainerT, *, state_bits: int = 32, **options: Any
     if state_bits not in (8, 32):
         raise ValueError(f"state_bits is {state_bits!r}: expected 8 or 32")
     _check(trainer, ours=None)
+    _check_clipping(type(trainer), base)
     options = {"grad_dtype": torch.float32} | options
-    convert(trainer.model, **options)
+    convert_keeping_options(trainer.model, **options)
     if not isinstance(trainer, _Configured):
         stock = type(trainer)
         trainer.__class__ = type(stock.__name__, (_Configured, stock), {})
@@ -70,6 +76,15 @@ def _check(trainer: Any, ours: Optimizer | None) -> None:
         )
 
 
+def _check_clipping(kind: type, base: type) -> None:
+    subclasses = (each for each in kind.__mro__ if each not in (_Configured, base))
+    for name in (name for each in subclasses for name in _CLIPPING_METHODS if name in vars(each)):
+        raise ValueError(
+            f"{kind.__name__} has its own {name}, which configure_trainer would replace. Call "
+            "fused_wgrad.convert(model), and pass optimizers=(fused_wgrad.AdamW(...), None)."
+        )
+
+
 def _unwrapped(optimizer: Any) -> Any:
     """Accelerate wraps it once more at each call of `train`."""
     while hasattr(optimizer, "accelerator_state"):
@@ -82,25 +97,30 @@ class _Configured:
 
     args: Any
     accelerator: Any
+    lr_scheduler: Any
     model: Any
     optimizer: Any
     _convert_options: dict[str, Any]
     _state_bits: int
     _adamw: AdamW | None = None
     _logged_norm: Tensor
+    _outside_model: set[Tensor]  # a subclass may also train those of its loss
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         _check(self, self._adamw)
         # `model_init` or a resume may bring new layers.
-        convert(self.model, **self._convert_options)
-        if self._adamw is not None and not _parameters(self._adamw) <= set(self.model.parameters()):
+        convert_keeping_options(self.model, **self._convert_options)
+        in_model = set(self.model.parameters())
+        if self._adamw is not None and _parameters(self._adamw) - in_model - self._outside_model:
             self.optimizer = None  # resuming has replaced PEFT's adapters
         if self.optimizer is None:
             # Torch's has no state yet, and has the groups that the trainer or a subclass chose.
             super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
             stock: Any = self.optimizer
             self.optimizer = None
-            self.optimizer = self._adamw = _in_place_of(stock, self._state_bits, self._max_norm())
+            self._adamw = _in_place_of(stock, self.lr_scheduler, self._state_bits, self._max_norm())
+            self.optimizer = self._adamw
+            self._outside_model = _parameters(self._adamw) - in_model
             self._logged_norm = norm = torch.zeros((), device=self.args.device)
             self._adamw.register_step_post_hook(lambda ours, *_: _copy_norm(ours, norm))
         return self.optimizer
@@ -127,11 +147,17 @@ def _copy_norm(optimizer: Any, logged: Tensor) -> None:
     logged.copy_(optimizer.grad_norm)
 
 
-def _in_place_of(stock: Optimizer, state_bits: int, max_norm: float) -> AdamW:
+def _in_place_of(stock: Optimizer, scheduler: Any, state_bits: int, max_norm: float) -> AdamW:
     if type(stock) is not torch.optim.AdamW:
         raise ValueError(
             f"this trainer's create_optimizer made a {type(stock).__name__}, where "
             f"configure_trainer expected torch's AdamW. {_OWN_OPTIMIZER}"
+        )
+    has_scheduler = getattr(scheduler, "optimizer", None) is stock
+    if has_scheduler or any(optimizer_hooks(stock, event) for event in _HOOKS):
+        raise ValueError(
+            "this trainer's create_optimizer gives torch's AdamW a scheduler or a hook, which "
+            "would be lost when configure_trainer replaces it. Add those in create_scheduler."
         )
     groups = [
         {name: value for name, value in group.items() if name not in _TORCHS_HINTS}

@@ -98,6 +98,35 @@ def test_a_subclass_keeps_its_groups(tmp_path):
     assert not torch.equal(trainer.model.lm_head.weight, llama().lm_head.weight)
 
 
+def test_a_subclass_may_train_a_parameter_outside_the_model(tmp_path):
+    class WithTemperature(transformers.Trainer):
+        def create_optimizer(self):
+            if self.optimizer is None:
+                temperature = torch.nn.Parameter(torch.ones(()))
+                super().create_optimizer().add_param_group({"params": [temperature]})
+
+    stock, ours = (
+        trainer_of(llama(FP32), tmp_path, kind=WithTemperature, adam_epsilon=0.01) for _ in range(2)
+    )
+    for trainer in (stock, fw.configure_trainer(ours)):
+        trainer.create_optimizer()
+        trainer.lr_scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 1)
+        trainer.train()
+    assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_the_options_of_an_earlier_convert_stay_unless_they_are_given(tmp_path):
+    model = fw.convert(llama(), fuse_loss=True)
+    mlp = fw.convert(model.model.layers[0].mlp, fp8=True)
+    fw.configure_trainer(trainer_of(model, tmp_path)).train()
+    assert model(input_ids=IDS, labels=IDS).logits is None
+    assert [m for m in model.modules() if vars(m).get("_fp8")] == list(mlp.children())[:3]
+    fw.configure_trainer(trainer_of(model, tmp_path), fuse_loss=False, fp8=False)
+    assert model(input_ids=IDS, labels=IDS).logits is not None and not mlp.up_proj._fp8
+    fw.configure_trainer(trainer_of(fw.convert(model, fuse_compiled=False), tmp_path))
+    assert not mlp.up_proj._fuses_compiled
+
+
 @pytest.mark.parametrize("in_the_same_trainer", [False, True])
 def test_16_bit_adapters_still_train_after_a_resume(in_the_same_trainer, tmp_path):
     peft = pytest.importorskip("peft")
@@ -155,6 +184,40 @@ def test_an_optimizer_that_turns_up_later_is_refused(tmp_path):
     trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
     with pytest.raises(ValueError, match="has an optimizer already"):
         trainer.train()
+
+
+@pytest.mark.parametrize("addition", ["scheduler", "hook"])
+def test_what_a_subclass_ties_to_torchs_optimizer_is_refused_there(addition, tmp_path):
+    def add(trainer, optimizer):
+        if addition == "hook":
+            optimizer.register_step_post_hook(lambda *_: steps.append(None))
+        else:
+            trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0)
+
+    class Early(transformers.Trainer):
+        def create_optimizer(self):
+            add(self, super().create_optimizer())
+
+    class Late(transformers.Trainer):
+        def create_scheduler(self, num_training_steps):
+            add(self, self.optimizer.optimizer)
+            return super().create_scheduler(num_training_steps)
+
+    with pytest.raises(ValueError, match="Add those in create_scheduler"):
+        fw.configure_trainer(trainer_of(llama(), tmp_path, kind=Early)).train()
+    steps, trainer = [], fw.configure_trainer(trainer_of(llama(), tmp_path, kind=Late))
+    trainer.train()
+    has_moved = not torch.equal(trainer.model.lm_head.weight, llama().lm_head.weight)
+    assert (len(steps), has_moved) == ((4, True) if addition == "hook" else (0, False))
+
+
+def test_a_subclass_that_clips_in_its_own_way_is_refused(tmp_path):
+    class ByValue(transformers.Trainer):
+        def _clip_grad_norm(self, model):
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+
+    with pytest.raises(ValueError, match="ByValue has its own _clip_grad_norm"):
+        fw.configure_trainer(trainer_of(llama(), tmp_path, kind=ByValue))
 
 
 @pytest.mark.parametrize("name, bits", [("sft", 32), ("sft", 8), ("dpo", 32), ("grpo", 32)])
