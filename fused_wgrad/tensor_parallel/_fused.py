@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._kernels._reference import as_rows
 from .._layers._destination import if_trained
-from .._torch_internals import local_shard
+from .._torch_internals import local_shard, saved_tensor_hooks
 from . import _algorithms, _ordinary, _replicas, _single_gemm
 from ._algorithms import matmul
 from ._plan import SINGLE_GEMM, Plan
@@ -19,7 +19,11 @@ Gradients = tuple[Tensor | None, ...]
 def _save(
     ctx: Any, input: Tensor, operand: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan
 ) -> None:
-    ctx.save_for_backward(input, operand if ctx.needs_input_grad[0] else None)
+    kept = operand if ctx.needs_input_grad[0] else None
+    # A write to a DTensor leaves its shard's version alone, so autograd would miss it. Under
+    # saved-tensor hooks it checks no version.
+    is_checked = kept is not None and kept.dtype is weight.dtype and saved_tensor_hooks() is None
+    ctx.save_for_backward(input, kept, weight if is_checked else None)
     # Checkpointing and offloading hand back saved tensors without their attributes.
     ctx.weight, ctx.bias, ctx.plan = weight, if_trained(bias), plan
 
@@ -81,7 +85,7 @@ class Column(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        input, operand = ctx.saved_tensors
+        input, operand, _ = ctx.saved_tensors
         plan, transport = ctx.plan, ctx.plan.transport
         tokens, rows = as_rows(input), as_rows(grad_output)
 
@@ -121,7 +125,7 @@ class Row(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        input, operand = ctx.saved_tensors
+        input, operand, _ = ctx.saved_tensors
         plan, rows, grad_input = ctx.plan, as_rows(grad_output), None
 
         if torch.is_grad_enabled():

@@ -15,9 +15,9 @@ from .._layers._autocast import autocast_operands
 from .._layers._calls import is_plain_call
 from .._norms import _sharding
 from .._torch_internals import local_shard, never_compiled
-from . import _checkpoint, _data_parallel, _fused, _ordinary, _replicas
+from . import _checkpoint, _data_parallel, _fused, _mixed_groups, _ordinary, _replicas
 from ._plan import make_plan
-from ._split import Split, mesh_of, shard_of
+from ._split import Split, mesh_of, placements, shard_of
 
 LayerT = TypeVar("LayerT", bound="_ParallelLinear")
 
@@ -71,6 +71,7 @@ class _ParallelLinear(nn.Module):
         _wide.track_one(self)  # a cast swaps a DTensor's contents, `grad_dtype` and all
         _checkpoint.accept_plain_tensors(self)
         _data_parallel.watch()
+        _mixed_groups.watch()
         if group.size() > 1:
             _replicas.stop_tuning()
 
@@ -145,13 +146,23 @@ class _ParallelLinear(nn.Module):
         return super()._apply(with_mesh, recurse)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name in ("weight", "bias") and param is not None and not _sharding.is_dtensor(param):
+        if name in ("weight", "bias") and param is not None:
+            self._check_split(name, param)
+        super().register_parameter(name, param)
+
+    def _check_split(self, name: str, parameter: Any) -> None:
+        if not _sharding.is_dtensor(parameter):
             raise TypeError(
                 f"{name} is a plain tensor, which torch would take for the whole: expected a "
                 f"DTensor. Load it with load_state_dict, or copy it into {name}.to_local(). Give "
                 "DistributedDataParallel a process_group, and no device_mesh."
             )
-        super().register_parameter(name, param)
+        (expected,) = placements(self._split_dims.get(name))
+        if parameter.placements[-1] != expected:  # FSDP2's dimensions come before ours
+            raise ValueError(
+                f"{name} has placements {parameter.placements}, but a {type(self).__name__} "
+                f"computes with {expected!r}: redistribute it first"
+            )
 
     # Streams and in-place gradients are chosen at run time, so the layer is a graph break.
     @never_compiled

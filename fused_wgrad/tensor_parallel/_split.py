@@ -49,19 +49,19 @@ class Split:
             shape[self.dim] *= self.mesh.size()
         stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return DTensor.from_local(
-            shard, self.mesh, _placements(self.dim), shape=torch.Size(shape), stride=stride
+            shard, self.mesh, placements(self.dim), shape=torch.Size(shape), stride=stride
         )
 
 
 def shard_of(tensor: Any, dim: int | None) -> Tensor:
     """Differentiably. `functional_call` may have put a plain shard in a parameter's place."""
     if is_dtensor(tensor):
-        return tensor.redistribute(placements=_placements(dim)).to_local()
+        return tensor.redistribute(placements=placements(dim)).to_local()
     inner: Any = torch.func.debug_unwrap(tensor)
     return _Shard.apply(tensor, Split(inner.device_mesh, dim)) if is_dtensor(inner) else tensor
 
 
-def _placements(dim: int | None) -> list[Any]:
+def placements(dim: int | None) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
     return [Replicate() if dim is None else Shard(dim)]

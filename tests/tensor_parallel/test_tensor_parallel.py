@@ -36,6 +36,8 @@ AUTOGRAD = [
 MODULES = [
     layers.shards_are_known_after_their_parameters_are_replaced,
     layers.torchs_clipping_uses_the_whole_models_norm,
+    layers.torchs_optimizers_step_split_and_plain_parameters_together,
+    layers.a_weight_that_changes_before_backward_raises,
     layers.a_main_grad_set_by_hand_gets_the_gradient,
     layers.fp32_gradients_survive_a_move,
     layers.overlap_takes_any_truth_value,

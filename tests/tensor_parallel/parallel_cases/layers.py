@@ -173,6 +173,35 @@ def torchs_clipping_uses_the_whole_models_norm(setting):
     twins.check(functools.partial(assert_matches, input_dtype=FP32))
 
 
+def torchs_optimizers_step_split_and_plain_parameters_together(setting):
+    as_on_a_gpu = mock.patch.dict(
+        torch.optim.Optimizer.step.__globals__,
+        _get_foreach_kernels_supported_devices=lambda: [setting.device],
+    )
+    for wrap in (lambda optimizer: optimizer, fw.MasterWeights):
+        twins, plain = Twins(setting), nn.Parameter(setting.signs(3, dtype=FP32))
+        ours = wrap(torch.optim.SGD([*twins.model.parameters(), plain], 1.0))
+        twins.microbatch()
+        plain.grad = plain.detach().clone()
+        with as_on_a_gpu:
+            ours.step()
+        torch.optim.SGD(twins.whole.parameters(), 1.0).step()
+        assert not plain.any()
+        for name, parameter in twins.model.named_parameters():
+            assert_exact(parameter, twins.part(name, twins.whole.get_parameter(name)))
+
+
+def a_weight_that_changes_before_backward_raises(setting):
+    layer = ColumnParallelLinear(8, 8, device=setting.device, **setting.options)
+    input = torch.ones(2, 8, device=setting.device, requires_grad=True)
+    layer(input).sum().backward()
+    for optimizer in (torch.optim.AdamW, fw.AdamW):
+        output = layer(input)
+        optimizer(layer.parameters()).step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output.sum().backward()
+
+
 def a_main_grad_set_by_hand_gets_the_gradient(setting):
     twins = Twins(setting, BF16)
     for parameter in twins.model.parameters():
@@ -293,6 +322,7 @@ def wrong_arguments_raise_before_any_transfer(setting):
         "transport is 'mpi'": lambda: ColumnParallelLinear(8, 8, group=group, transport="mpi"),
         "group is None": lambda: ColumnParallelLinear(8, 8, group=None),
         "linear is a ReLU": lambda: ColumnParallelLinear.from_linear(nn.ReLU(), group=group),
+        r"computes with Shard\(dim=1\)": lambda: setattr(row, "weight", column.weight),
         "summed already": lambda: fw.clip_grad_norm_(row.parameters(), 1.0, shard_group=group),
     }
     with mock.patch.object(_streams, "_fork", side_effect=AssertionError("a transfer started")):
