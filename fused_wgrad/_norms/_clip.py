@@ -38,6 +38,7 @@ def clip_grad_norm_(
     _checks.check_inv_scale(inv_scale)
     given = _checks.as_unique_list(parameters)
     _sharding.check_shard_group(given, shard_group)
+    _sharding.refuse_deepspeed()
     found = list(map(_gradients.gradient_or_zeros, given))
     gradients = [gradient for gradient in found if gradient is not None]
 

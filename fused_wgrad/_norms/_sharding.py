@@ -16,7 +16,7 @@ from .._engines import _ddp
 from .._engines._internals import is_of_fsdp1
 from .._kernels import _norm, _reference
 from .._kernels._reference import InvScale
-from .._torch_internals import local_shard
+from .._torch_internals import is_called_from, local_shard
 
 Groups = tuple["dist.ProcessGroup", ...]
 
@@ -80,6 +80,17 @@ def refuse_fsdp1(parameters: Sequence[Tensor]) -> None:
         raise TypeError(
             "these parameters belong to FullyShardedDataParallel (FSDP1), which fused_wgrad's "
             "optimizers do not support. Use torch.distributed.fsdp.fully_shard."
+        )
+
+
+def refuse_deepspeed() -> None:
+    """These step an optimizer on each rank's flat partition, which bears no mark of that."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if any(map(is_called_from, ("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"))):
+        raise ValueError(
+            "max_norm and loss_scale do not work inside DeepSpeed's ZeRO, where each rank sees "
+            "only its own partition's gradients. Set gradient_clipping in DeepSpeed's config."
         )
 
 

@@ -1,6 +1,7 @@
 """For torchrun: `convert` alone under each stage of ZeRO gives stock's gradients."""
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_grad
@@ -10,14 +11,15 @@ import fused_wgrad as fw
 import whole_numbers as exact
 
 
-def gradients(model, stage):
+def gradients(model, stage, new_optimizer=torch.optim.AdamW):
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_accumulation_steps": exact.MICRO_BATCHES,
         "bf16": {"enabled": True},
         "zero_optimization": {"stage": stage},
+        "zero_allow_untested_optimizer": True,
     }
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = new_optimizer(model.parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     for ids, target in exact.batches(dist.get_rank()):
         engine.backward(exact.loss_of(engine(ids), target))
@@ -38,6 +40,8 @@ if __name__ == "__main__":
             assert stock.any()
             torch.testing.assert_close(ours, stock, rtol=0, atol=2**-6 * stock.abs().max())
         assert report.fused_share > 0.98
+        with pytest.raises(ValueError, match="Set gradient_clipping"):
+            gradients(exact.Model().bfloat16(), stage, lambda p: fw.AdamW(p, max_norm=1.0))
         print(f"stage {stage} matched, and fused {report.fused_share:.0%}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
