@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fused_wgrad._build import _autograd, _extension
+from fused_wgrad._kernels import _fp8
 
 from helpers import IS_HOPPER
 
@@ -43,6 +44,8 @@ def seeded_and_exact(request):
     torch.set_float32_matmul_precision("highest")  # TF32 off
     if request.node.get_closest_marker("gpu"):
         _extension.load()
+        if "fp8" in request.node.nodeid and _fp8.find_dtype(torch.device("cuda")) is None:
+            pytest.skip("needs a GPU with FP8")
     if request.node.get_closest_marker("huge"):
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 30 * 2**30:

@@ -73,9 +73,11 @@ struct Fp8Linear : torch::autograd::Function<Fp8Linear> {
       const py::gil_scoped_acquire locked;
       SharedInput::forget();
     }
-    const variable_list saved = context->get_saved_variables();
+    variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
-    const Tensor weight = data["weight"].toOptional<Tensor>().value_or(Tensor()),
+    // A zero-bubble schedule asks for the input's gradient in one pass, the weight's in another.
+    if (!context->needs_input_grad(kInput)) saved[2].reset();
+    const Tensor weight = context->needs_input_grad(kWeight) ? data["weight"].toTensor() : Tensor(),
                  bias = data["bias"].toOptional<Tensor>().value_or(Tensor()),
                  weight_scale = data["weight_scale"].toTensor();
     const bool transposed = data["transposed"].toBool();

@@ -1,5 +1,5 @@
 // An FP8 layer's casts and products, as _kernels/_fp8.py has them. Where the GPU kernels are not at
-// hand, that file fills the tensors made here.
+// hand, or a matrix is empty, that file fills the tensors made here.
 #pragma once
 
 #include "linear.h"
@@ -17,7 +17,8 @@ struct Fp8Operand {
 
 inline const Kernels* kernels_for(const Tensor& tensor) {
   const Kernels* kernels = gpu_kernels;
-  return kernels && tensor.is_cuda() && kernels->are_enabled() ? kernels : nullptr;
+  const bool fits = kernels && tensor.is_cuda() && tensor.numel() > 0;
+  return fits && kernels->are_enabled() ? kernels : nullptr;
 }
 
 inline bool is_packed(const Tensor& tensor) {
@@ -29,22 +30,28 @@ inline Tensor packed(const Tensor& tensor) {
   return is_packed(tensor) ? tensor : at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
 }
 
-inline Quantized quantize_as(at::ScalarType format, const Tensor& matrix,
-                             const MaybeTensor& largest, bool with_copy, bool with_transposed) {
-  const auto layout = [&](bool wanted, int64_t rows, int64_t columns) {
-    const int64_t padded = (columns + kPadTo - 1) / kPadTo * kPadTo;
-    return at::empty({wanted ? rows : 0, padded}, matrix.options().dtype(format));
-  };
-  const Tensor copy = layout(with_copy, matrix.size(0), matrix.size(1)),
-               transposed = layout(with_transposed, matrix.size(1), matrix.size(0)),
-               scale = at::empty({2}, matrix.options().dtype(at::kFloat));
+inline void write_quantized(const Tensor& matrix, const MaybeTensor& largest,
+                            const Quantized& results) {
+  const auto& [copy, transposed, scale] = results;
   if (const Kernels* kernels = kernels_for(matrix)) {
     kernels->quantize(packed(matrix), largest, copy, transposed, scale);
   } else {
     const py::gil_scoped_acquire locked;
     callback("quantize_into")(matrix, largest, copy, transposed, scale);
   }
-  return {copy, transposed, scale};
+}
+
+inline Quantized quantize_as(at::ScalarType format, const Tensor& matrix,
+                             const MaybeTensor& largest, bool with_copy, bool with_transposed) {
+  const auto layout = [&](bool wanted, int64_t rows, int64_t columns) {
+    const int64_t padded = (columns + kPadTo - 1) / kPadTo * kPadTo;
+    return at::empty({wanted ? rows : 0, padded}, matrix.options().dtype(format));
+  };
+  Quantized results{layout(with_copy, matrix.size(0), matrix.size(1)),
+                    layout(with_transposed, matrix.size(1), matrix.size(0)),
+                    at::empty({2}, matrix.options().dtype(at::kFloat))};
+  write_quantized(matrix, largest, results);
+  return results;
 }
 
 // Raises on a GPU that has none.
@@ -56,9 +63,10 @@ inline at::ScalarType fp8_format_on(c10::Device device) {
 // output (+)= left @ right^T + bias, for a packed output.
 inline void multiply_fp8(const Fp8Operand& left, const Fp8Operand& right, const Tensor& output,
                          const MaybeTensor& bias, bool overwrite, bool fast_accumulation) {
-  const Kernels* kernels = kernels_for(output);
-  if (kernels && kernels->multiply_fp8(packed(left.data), left.scale, packed(right.data),
-                                       right.scale, output, bias, overwrite, fast_accumulation)) {
+  const Kernels* kernels = kernels_for(left.data);
+  if (kernels &&
+      kernels->multiply_fp8(packed(left.data), packed(left.scale), packed(right.data),
+                            packed(right.scale), output, bias, overwrite, fast_accumulation)) {
     return;
   }
   const py::gil_scoped_acquire locked;  // Python also raises if the library has no algorithm

@@ -1,6 +1,6 @@
 """FP8 copies of a matrix, and their products. csrc/core/fp8.h describes the layout.
 
-CPU tensors take plain PyTorch, which gives the same FP8 bits.
+CPU tensors and empty ones take plain PyTorch, which gives the same FP8 bits.
 """
 
 import functools
@@ -65,7 +65,7 @@ def quantize(matrix: Tensor, largest: Tensor | None, copy: bool, transposed: boo
 
 
 def quantize_into(matrix: Tensor, largest: Tensor | None, *results: Tensor) -> None:
-    if _extension.serves(matrix):
+    if _extension.serves(matrix) and matrix.numel() > 0:
         _extension.load().quantize(packed(matrix), largest, *results)
     else:
         _quantize_reference(matrix, largest, *results)
@@ -74,7 +74,9 @@ def quantize_into(matrix: Tensor, largest: Tensor | None, *results: Tensor) -> N
 def _quantize_reference(
     matrix: Tensor, largest: Tensor | None, copy: Tensor, transposed: Tensor, scale: Tensor
 ) -> None:
-    largest = (matrix.abs().amax() if largest is None else largest).float().clamp(_LEAST_MAXIMUM)
+    if largest is None:
+        largest = matrix.abs().amax() if len(matrix) else matrix.new_ones(())
+    largest = largest.float().clamp(_LEAST_MAXIMUM)
     limit = torch.finfo(copy.dtype).max
     factor = torch.full_like(largest, limit) / largest  # `limit / largest` would round twice
     torch.stack([factor.reciprocal(), largest], out=scale)
@@ -108,7 +110,7 @@ def multiply(
     operands: Operands, output: Tensor, bias: Tensor | None, overwrite: bool, fast: bool
 ) -> None:
     left, left_scale, right, right_scale = operands
-    if _extension.serves(output):
+    if _extension.serves(output) and left.numel() > 0:
         if not _extension.load().multiply_fp8(
             *map(packed, operands), output, bias, overwrite, fast
         ):

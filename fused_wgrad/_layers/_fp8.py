@@ -70,7 +70,7 @@ def fits(input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -
         and all(each.device == weight.device and compute_dtype(each) is dtype for each in tensors)
         and input.dim() > 0
         and input.shape[-1] == weight.shape[int(not transposed)]
-        and input.numel() > 0
+        and (_extension.is_traced(input) or input.numel() > 0)  # a graph may not know its tokens
         and (bias is None or bias.shape == (weight.shape[int(transposed)],))
     )
 
@@ -114,9 +114,13 @@ def _quantize(
 
 
 def _quantize_rows(tensor: Tensor, copy: bool, transposed: bool) -> _fp8.Quantized:
-    rows = _reference.as_rows(tensor.detach())
-    # The compiler fuses this into the kernel that writes the tensor, which spares a pass.
-    largest = rows.abs().amax(1).amax() if _extension.is_traced(rows) else None
+    rows, largest = _reference.as_rows(tensor), None
+    if _extension.is_traced(rows):
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+        if statically_known_true(rows.shape[0] > 0):
+            # The compiler fuses this into the kernel that writes the tensor, which spares a pass.
+            largest = rows.abs().amax(1).amax()
     return _quantize(rows, largest, copy, transposed)
 
 
@@ -181,7 +185,7 @@ def linear(
     trained = [each for each in tensors if each is not None and each.requires_grad]
     needs_transposed = bool(trained) and weight.requires_grad
     # In a graph, the compiler merges the calls of layers that share an input.
-    rows, columns, scale = _quantize_rows(input, True, needs_transposed)
+    rows, columns, scale = _quantize_rows(input.detach(), True, needs_transposed)
     saved = (
         columns if needs_transposed else None,
         scale,

@@ -258,26 +258,59 @@ def test_an_input_that_has_changed_is_quantized_again(device):
     first, second = (converted(nn.Linear(32, 32, bias=False), device) for _ in range(2))
     input = randn(9, 32, dtype=BF16, device=device)
     expected = second(input.clone())
-    first(input)
+    first(input := input.requires_grad_() * 1)
     assert second(input.neg_()).equal(-expected)
-    input.data.neg_()  # as a loader that refills its buffer may
+    input.data.neg_()
     assert second(input).equal(expected)
     first(input).sum().backward()
     input.data.neg_()
     assert second(input).equal(-expected)
+    input.data = input.data[:5]
+    assert first(input).equal(first(input.clone()))
+
+
+@pytest.mark.parametrize("case", ["leaf", "frozen", "no_grad"])
+def test_a_write_that_autograd_cannot_see_reaches_the_next_layer(device, case):
+    first, second = (converted(nn.Linear(32, 32, bias=False), device) for _ in range(2))
+    input = randn(9, 32, dtype=BF16, device=device)
+    expected = one_pass(second, input * -4)
+    second.zero_grad()
+    if case != "leaf":
+        input = input.requires_grad_() * 1
+    for layer in (first, second):
+        layer.requires_grad_(case != "frozen")
+    with torch.set_grad_enabled(case != "no_grad"):
+        first(input)
+        input.data.mul_(-4)
+        output = second(input)
+    assert_same(output.detach(), expected["output"])
+    if case == "leaf":
+        output.backward(input)
+        assert_same(second.weight.grad, expected["weight"])
+
+
+def test_layers_save_one_copy_of_a_leaf(device):
+    model, input = converted(Block(), device), randn(256, 32, dtype=BF16, device=device)
+    expected, saved = one_pass(model.gate, input, lambda x: model.gate(x)[:, :32]), []
+    model.zero_grad()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model.gate(input), model.up(input)
+    assert len({each.data_ptr() for each in saved if each.element_size() == 1}) == 1
+    output, _ = model.gate(input), model.up(input)
+    output[:, :32].backward(input)
+    assert_same(model.gate.weight.grad, expected["weight"])
 
 
 def test_no_copy_outlives_its_input(calls):
     made = calls("quantize_into", lambda _, __, copy, *rest: weakref.ref(copy.untyped_storage()))
-    with torch.no_grad():
-        converted(Block(), "cpu")(randn(9, 32, dtype=BF16, device="cpu"))
+    converted(Block(), "cpu")(randn(9, 32, dtype=BF16, device="cpu").requires_grad_())
     assert len(made) == 2 + 3 and not any(each() is not None for each in made)
 
 
 @pytest.mark.gpu
 def test_another_stream_makes_its_own_copy():
     first, second = (converted(nn.Linear(32, 32), "cuda") for _ in range(2))
-    input = randn(9, 32, dtype=BF16, device="cuda")
+    input = randn(9, 32, dtype=BF16, device="cuda").requires_grad_() * 1
     expected = second(input.clone())
     torch.cuda.synchronize()
     torch.cuda._sleep(10**8)  # the first layer's copy is not yet written when the second runs
@@ -369,6 +402,27 @@ def test_checkpointing_spares_the_last_gemm(calls):
     assert len(multiplied) == 3 + 2 + 6
 
 
+def test_a_split_backward_multiplies_each_product_once(calls):
+    layer, input = converted(nn.Linear(32, 32), "cpu"), randn(9, 32, dtype=BF16, device="cpu")
+    expected, multiplied = one_pass(layer, input), calls("multiply_fp8", lambda *_: None)
+    layer.zero_grad()
+    output = layer(input.requires_grad_())
+    for inputs in ([input], list(layer.parameters())):
+        output.backward(input.detach(), inputs=inputs, retain_graph=True)
+    assert len(multiplied) == 3
+    assert_same({"output": output.detach(), "input": input.grad, **gradients(layer)}, expected)
+
+
+def test_each_of_a_batch_of_gradients_has_its_own_scale(device):
+    layer, input = converted(nn.Linear(32, 32), device), randn(9, 32, dtype=BF16, device=device)
+    expected, sizes = one_pass(layer, input), (1, 2**-30)
+    batch = torch.stack([input * size for size in sizes])
+    tensors = {"input": input.requires_grad_(), "weight": layer.weight}
+    found = torch.autograd.grad(layer(input), [*tensors.values()], batch, is_grads_batched=True)
+    for name, each in zip(tensors, found, strict=True):
+        assert_same(each, torch.stack([expected[name] * size for size in sizes]))
+
+
 @pytest.mark.parametrize("how", ["inside a graph", "selective", "offloaded", "counted"])
 def test_what_watches_or_moves_saved_tensors_changes_nothing(device, how):
     from torch.utils.checkpoint import create_selective_checkpoint_contexts
@@ -435,6 +489,22 @@ def test_inductor_gives_eagers_bits_at_any_token_count(device):
         assert all(relative_error(found[name], expected[name]) < 5e-3 for name in expected)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_the_token_count_may_depend_on_data_and_be_zero(device, backend):
+    """As in a loop over experts."""
+    layer, input = converted(nn.Linear(32, 32), device), randn(140, 32, dtype=BF16, device=device)
+    twin, rows = copy.deepcopy(layer), torch.arange(140, device=device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        run = compiled(lambda input, chosen: layer(input[chosen]), backend)
+        for tokens in (0, 130, 0, 1):
+            ours, eager = (input.clone().requires_grad_() for _ in range(2))
+            found, expected = run(ours, rows < tokens), twin(eager[:tokens])
+            for output in (found, expected):
+                output.backward(input[:tokens])
+            assert_same((found, ours.grad), (expected, eager.grad))
+            torch.testing.assert_close(gradients(layer), gradients(twin))
+
+
 def test_double_backward_is_refused(device):
     layer = converted(nn.Linear(32, 32), device)
     input = randn(9, 32, dtype=BF16, device=device).requires_grad_()
@@ -463,13 +533,14 @@ def test_a_captured_pass_reads_new_inputs_and_weights():
     graphs, outputs = [torch.cuda.CUDAGraph() for _ in range(3)], []
     with torch.cuda.stream(torch.cuda.Stream()), no_host_sync():
         one_pass(model, input)
+    hidden = input.detach().requires_grad_() * 1
     torch.cuda.synchronize()
     with torch.cuda.graph(graphs[0]):
         found = one_pass(model, input)
     for graph, layer in zip(graphs[1:], (model.gate, model.up), strict=True):
-        with torch.cuda.graph(graph), torch.no_grad():  # the second may not use the first's copy
-            outputs.append(layer(input))
-    input.normal_(std=3)
+        with torch.cuda.graph(graph):  # the second may not use the first's copy
+            outputs.append(layer(hidden).detach())
+    hidden.detach().copy_(input.normal_(std=3))
     model.up.weight.data.mul_(5)
     graphs[0].replay()
     graphs[2].replay()
