@@ -22,9 +22,9 @@ struct FusedEmbedding : torch::autograd::Function<FusedEmbedding> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     if (!grad_outputs[0].defined()) return variable_list(3);
-    Tensor gradient =
-        accumulate(context->saved_data["weight"].toTensor(), context->get_saved_variables()[0],
-                   grad_outputs[0], context->saved_data["skipped_id"].toInt());
+    const Tensor ids = context->get_saved_variables()[0];  // first: it raises for a spent graph
+    Tensor gradient = accumulate(context->saved_data["weight"].toTensor(), ids, grad_outputs[0],
+                                 context->saved_data["skipped_id"].toInt());
     release_parameters(context);
     return {Tensor(), std::move(gradient), Tensor()};
   }

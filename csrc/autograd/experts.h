@@ -21,9 +21,11 @@ struct FusedGroupedLinear : torch::autograd::Function<FusedGroupedLinear> {
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     variable_list gradients(4);
     if (!grad_outputs[0].defined()) return gradients;
+    variable_list saved = context->get_saved_variables();  // first: it raises for a spent graph
+    if (!context->needs_input_grad(0)) saved[1].reset();
     std::tie(gradients[0], gradients[1]) =
-        accumulate(context->get_saved_variables(), context->saved_data["weight"].toTensor(),
-                   grad_outputs[0], context->saved_data["transposed"].toBool());
+        accumulate(saved, context->saved_data["weight"].toTensor(), grad_outputs[0],
+                   context->saved_data["transposed"].toBool());
     release_parameters(context);
     return gradients;
   }

@@ -164,6 +164,21 @@ def test_backward_frees_what_was_saved_first():
     assert saved() is None
 
 
+@pytest.mark.parametrize("kind", ["linear", "fp8", "embedding", "experts"])
+def test_a_second_backward_raises_stocks_error(device, kind):
+    inputs = [torch.ones(4, 1536, dtype=torch.bfloat16, device=device)]
+    if kind == "embedding":
+        layer, inputs = nn.Embedding(8, 8), [torch.arange(4, device=device)]
+    elif kind == "experts":
+        layer, inputs = fw.GroupedLinear(2, 1536, 8), [*inputs, torch.tensor([1, 4], device=device)]
+    else:
+        layer = nn.Linear(1536, 1536)
+    loss = fw.convert(layer.to(device, torch.bfloat16), fp8=kind == "fp8")(*inputs).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        loss.backward()
+
+
 def test_a_post_accumulate_hook_sees_the_whole_gradient_once(device):
     input, results = randn(5, 8, device=device), []
     for model in twins(device):
