@@ -27,7 +27,9 @@ Forward = TypeVar("Forward", bound=Callable[..., Tensor])
 Backward = TypeVar("Backward", bound=Callable[..., Gradients])
 
 # The compiler's caches know an operator by its name and arguments, not by what it traces into.
-_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_PACKAGE = Path(__file__).parents[1]
+_TRACED = sorted([*_PACKAGE.glob("_layers/*.py"), *_PACKAGE.glob("_kernels/*.py")])
+_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, _TRACED)))
 _library = torch.library.Library("fused_wgrad", "FRAGMENT")
 
 
