@@ -1,6 +1,7 @@
 """Launches the experts' portable kernels: which tensors they take, and in which tiles."""
 
 import functools
+import importlib.util
 import math
 import os
 from collections.abc import Sequence
@@ -13,14 +14,20 @@ from torch import Tensor
 from .. import _torch_internals as internals
 from .._build import _extension
 
-NEEDS = "fp32, fp16 or bf16 tensors, on an AMD GPU or on an NVIDIA one from Ampere on"
+NEEDS = "fp32, fp16 or bf16 tensors, Triton, and an AMD GPU or an NVIDIA one from Ampere on"
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @functools.cache
+def _has_triton() -> bool:
+    """A torch for the CPU comes without it, and so does one built from source."""
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
 def _kernels() -> ModuleType:
-    from . import _portable_kernels  # a torch for the CPU comes without Triton
+    from . import _portable_kernels
 
     return _portable_kernels
 
@@ -43,6 +50,7 @@ def takes(backend: str, first: Tensor, *others: Tensor) -> bool:
         and backend in ("auto", "portable")
         and first.dtype in _extension.KERNEL_DTYPES
         and all(type(tensor) in _extension.PLAIN_TYPES for tensor in (first, *others))
+        and _has_triton()
     )
 
 

@@ -2,13 +2,14 @@
 
 import os
 import random
+import sys
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
 
 import fused_wgrad as fw
-from fused_wgrad._kernels import _grouped
+from fused_wgrad._kernels import _grouped, _portable
 
 from helpers import (
     BF16,
@@ -163,6 +164,18 @@ def test_a_transposed_stack_of_many_tiles(device, no_loop):
 def test_long_groups_are_summed_in_parts_and_rounded_once(device, no_loop, dtype, overwrite):
     input, grad_output, main_grad, ends = problem([3072, 0, 6145], 16, 32, device)
     check(input, grad_output, main_grad.to(dtype), ends, ends, overwrite)
+
+
+def test_a_torch_without_triton_takes_the_loop(device, monkeypatch):
+    input, grad_output, main_grad, ends = problem([5, 20], 16, 32, device, FP32)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(_portable, "_has_triton", _portable._has_triton.__wrapped__)
+    monkeypatch.setattr(_portable, "_INTERPRETED", device == "cpu")  # or the CPU would not ask
+    monkeypatch.setenv("FUSED_WGRAD_BACKEND", "portable")
+    monkeypatch.delattr(_portable, "wgrad")
+    check(input, grad_output, main_grad, ends, ends)
+    with pytest.raises(RuntimeError, match="Triton"):
+        fw.grouped_wgrad_accumulate(input, grad_output, main_grad, ends, backend="portable")
 
 
 def test_lazy_signs_and_zeros(device, no_loop):
