@@ -27,7 +27,7 @@ from optimizers import MEMORYLESS, assert_same, full
 DTYPES = (BF16, FP16, FP32)
 SHAPE = (64, 128)
 # Whole blocks, padded rows, rows longer than a chunk, a vector, and rows of several dimensions.
-SHAPES = [(129, 96), (517, 9), (131, 45), (3, 16411), (2**16 + 7,), (40, 16, 3, 3), (5, 30, 64)]
+SHAPES = [(129, 96), (517, 9), (131, 45), (3, 32779), (2**16 + 7,), (40, 16, 3, 3), (5, 30, 64)]
 
 
 def in_8_bits(parameters, **options):

@@ -170,7 +170,8 @@ __global__ __launch_bounds__(kElementwiseThreads,
                                                                     Settings settings) {
   static_assert(sizeof(Table) + sizeof(Settings) <= gpu::kMaxParameterBytes);
   if (is_skipped(settings.scaling)) return;
-  const Chunk chunk = table.find(blockIdx.x);
+  Chunk chunk = table.find(blockIdx.x);
+  chunk.start *= Codec::kTableUnit, chunk.count *= Codec::kTableUnit;
   const float step = *address<float>(table, chunk, kStep);
   const double lr = settings.lr_on_device ? *settings.lr_on_device : settings.lr;
   const Rule rule{settings.first,
@@ -220,9 +221,8 @@ void adamw(const AdamWTensors& tensors, const AdamWRequest& request, const Conte
   }
   std::vector<Span> averages, scales, row_lengths, firsts;
   for (const CodeBlocks& blocks : tensors.blocks) {
-    // A 16-bit dtype asks for the longer chunks, over which a thread spreads its set-up.
-    averages.push_back(
-        {tensors.averages[averages.size()].data, blocks.count * kCodeBlock, DType::kFloat16});
+    const int64_t units = blocks.count * (kCodeBlock / Int8Codec::kTableUnit);
+    averages.push_back({tensors.averages[averages.size()].data, units, DType::kFloat32});
     scales.push_back({blocks.scales, 0, {}});
     row_lengths.push_back(
         {reinterpret_cast<void*>(std::max<int64_t>(blocks.row_length, 1)), 0, {}});

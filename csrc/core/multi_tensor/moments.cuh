@@ -17,7 +17,7 @@ struct Moments {
 
 struct Fp32Codec {
   using Remainder = MasterRemainder;
-  static constexpr int kPack = kPackSize, kGrain = kPack;
+  static constexpr int kPack = kPackSize, kGrain = kPack, kTableUnit = 1;
   static constexpr int kPacksInFlight = 4;  // a block starts all of its chunk's loads at once
   static constexpr int kBlocksPerSm = gpu::least_blocks_per_sm(2);
 
@@ -98,6 +98,9 @@ FAST_FUNCTION(fast_reciprocal, rcp, rcpf)
 struct Int8Codec {
   using Remainder = MasterByte;
   static constexpr int kPack = 8, kGrain = kPack * kWarpSize;
+  // The table counts in so many elements. Arithmetic limits this codec as much as memory does, and
+  // a thread spreads its set-up over a longer chunk.
+  static constexpr int kTableUnit = 8;
   static constexpr int kPacksInFlight = 1;
   static constexpr int kBlocksPerSm = gpu::least_blocks_per_sm(4);
 
