@@ -44,11 +44,14 @@ def mark(root: nn.Module, fp8: bool) -> None:
 
 
 def _heads(root: nn.Module, layers: dict[str, Any]) -> set[str]:
-    """Those named `lm_head`, and the last with an output for each row of the largest embedding."""
+    """By name, by a Hugging Face model's word, or by an output for each row of the embedding."""
+    asks = (getattr(module, "get_output_embeddings", None) for module in root.modules())
+    declared = [ask() for ask in asks if ask is not None]
+    named = {n for n, layer in layers.items() if "lm_head" in n.split(".") or layer in declared}
     sizes = [module.num_embeddings for module in root.modules() if isinstance(module, nn.Embedding)]
     vocabulary = max(sizes, default=-1)
     as_wide = [n for n, layer in layers.items() if getattr(layer, "out_features", 0) == vocabulary]
-    return {name for name in layers if "lm_head" in name.split(".")} | set(as_wide[-1:])
+    return named | set(as_wide[-1:])
 
 
 def obstacle(layer: Any) -> str | None:

@@ -43,6 +43,17 @@ def test_the_rule_is_on_the_weights_shape(device):
     assert all(reason in heading for reason, heading in zip(reasons, groups, strict=True))
 
 
+def test_a_hugging_face_head_is_known_whatever_its_name_and_width():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes, num_attention_heads=2))
+    fw.convert(model, fp8=True)
+    groups = reported(model, lambda: model(torch.arange(8)[None]).logits.sum().backward())
+    assert groups["Not in FP8, because it is a language model's head:"] == [
+        "cls.predictions.decoder"
+    ]
+
+
 def test_a_head_is_known_by_its_width(device):
     layers = nn.Embedding(64, 32), nn.Linear(32, 64), nn.Linear(64, 32), nn.Linear(32, 64)
     model = fw.convert(nn.Sequential(*layers).to(device), fp8=True)
