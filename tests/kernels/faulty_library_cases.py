@@ -74,5 +74,10 @@ def test_a_library_that_is_fast_and_wrong_loses_to_the_hopper_kernel(spoil):
 
 def test_the_checks_rows_say_when_the_library_has_no_algorithm(spoil, capsys):
     spoil(NO_ALGORITHM)
-    assert _self_test.run("cuda"), capsys.readouterr().out
-    assert "no algorithm" in capsys.readouterr().out.splitlines()[0]
+    _self_test.run("cuda")
+    rows = capsys.readouterr().out.splitlines()
+    assert "no algorithm" in rows[0]
+    # Torch's GEMM stands in everywhere but in FP8.
+    fp8 = [row for row in rows if row.startswith("FP8")]
+    assert [row for row in rows if " FAIL " in row] == fp8
+    assert all("no FP8 algorithm" in row for row in fp8)

@@ -298,8 +298,9 @@ def test_verbose_says_what_was_left_and_why(capsys):
 
 
 def test_a_gradient_without_memory_stays_off_the_kernels(device, monkeypatch):
-    monkeypatch.setattr(_extension, "takes", lambda tensor: True)
-    monkeypatch.setattr(_extension, "load", lambda: pytest.fail("a kernel got a null pointer"))
+    if device == "cpu":  # on a GPU, the kernel itself would fault
+        monkeypatch.setattr(_extension, "takes", lambda tensor: True)
+        monkeypatch.setattr(_extension, "load", lambda: pytest.fail("a kernel got a null pointer"))
     layer, experts = fw.Linear(8, 8, device=device), fw.GroupedLinear(2, 8, 8, device=device)
     input = randn(4, 8, device=device)
     for output in (layer(input), experts(input, torch.tensor([1, 4]))):
