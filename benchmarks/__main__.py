@@ -72,10 +72,12 @@ def _draw(results: dict[str, Any], folder: Path) -> None:
     if timing.peer("matplotlib") is None:
         print("No plots, as matplotlib is not installed. --redraw makes them from results.json.")
         return
-    from .plot import plot, plot_rivals
+    from .plot import PANELS, plot, plot_rivals
 
     tables = [Table(**fields) for suite in results.values() for fields in suite["tables"]]
-    machines = sorted({suite["machine"] for suite in results.values()})
+    machines = sorted(
+        {s["machine"] for s in results.values() if any(t["title"] in PANELS for t in s["tables"])}
+    )
     plot(tables, "; ".join(machines), folder / "results.png")
     if "rivals" in results:
         plot_rivals(tables, results["rivals"]["machine"], folder / "rivals.png")
