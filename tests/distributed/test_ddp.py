@@ -176,6 +176,7 @@ def test_a_copy_of_the_wrapper(ranks, options):
 
 
 @pytest.mark.only_on("2-gloo")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch cannot read 2.13's DDP")
 def test_wrappers_that_the_release_pickled(ranks):
     wrappers = torch.load(ROOT / "tests/data/ddp_0.1.0.pt", weights_only=False)
     assert [wrapper.find_unused_parameters for wrapper in wrappers] == [False, True]
