@@ -36,6 +36,14 @@ def _rounded(values, dtype: tl.constexpr):
 
 
 @triton.jit
+def _mask_if(mask, condition):
+    mask &= condition
+    if INTERPRETED:  # it spreads a scalar condition as integers, which its own loads refuse
+        mask = mask != 0
+    return mask
+
+
+@triton.jit
 def _tile_in_bands(index, tile_rows, tile_columns):
     """The row and column of a tile, where each band is numbered column by column."""
     top = index // (BAND * tile_columns) * BAND
@@ -70,7 +78,7 @@ def _add_to_rows(total, rows, has_row, first, width, stride, adds):
     else:
         columns = (first + tl.arange(0, total.shape[1]))[None, :]
         places, inside = rows + columns * stride, has_row & (columns < width)
-        total += tl.load(places, inside & adds, 0.0).to(tl.float32)
+        total += tl.load(places, _mask_if(inside, adds), 0.0).to(tl.float32)
         result = _rounded(total, rows.dtype.element_ty)
         tl.store(places, result, inside)
         stored = tl.where(inside, result.to(tl.float32), 0.0)
@@ -207,6 +215,6 @@ def grouped_multiply(
 
     if bias is not None:
         biases = bias + group.to(tl.int64) * out_features + columns
-        total += tl.load(biases, has_column & is_group, 0.0).to(tl.float32)
+        total += tl.load(biases, _mask_if(has_column, is_group), 0.0).to(tl.float32)
     result = _rounded(total, output.dtype.element_ty)
     tl.store(output + rows * out_features + columns, result, has_row & has_column)
