@@ -27,6 +27,8 @@ class MultiheadAttention(nn.MultiheadAttention):
     @wraps(nn.MultiheadAttention.forward, assigned=("__doc__",))
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         forward: Callable[..., Any] = nn.MultiheadAttention.forward
+        if not hasattr(self, "_fuses_compiled"):  # a wrapper has held this past `unconvert`
+            return forward(self, *args, **kwargs)
         if is_eager() and torch.is_grad_enabled():
             forward = _fused_forward()  # anew, since others replace F's functions at any time
         elif self._fuses_compiled and is_compiled_call(self.out_proj.weight, self.out_proj.weight):

@@ -22,7 +22,7 @@ class Embedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting() or not hasattr(self, "_fuses_compiled"):
             return F.embedding(input, self.weight, self.padding_idx, *options)
         else:  # TorchScript does not compile this branch
             return look_up(input, self.weight, self.padding_idx, *options, self._fuses_compiled)

@@ -34,7 +34,8 @@ class Linear(nn.Linear):
     _fp8 = False
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        # A wrapper may still hold this forward after `unconvert`, which removes the options.
+        if torch.jit.is_scripting() or not hasattr(self, "_fuses_compiled"):
             return F.linear(input, self.weight, self.bias)
         else:  # TorchScript does not compile this branch
             fp8 = self._fp8 and self.training
@@ -50,7 +51,7 @@ class TransposedLinear(nn.Module):
     _fp8 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting() or not hasattr(self, "_fuses_compiled"):
             return F.linear(x, self.weight.t(), self.bias)
         else:
             fp8 = self._fp8 and self.training

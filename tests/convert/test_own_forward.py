@@ -219,6 +219,27 @@ def test_a_forward_wrapped_on_the_instance_fuses_until_unconvert(stock, run):
     assert type(layer) is stock and layer.forward is wrapper
 
 
+def conv1d(outputs, inputs):
+    return pytest.importorskip("transformers.pytorch_utils").Conv1D(outputs, inputs)
+
+
+@pytest.mark.parametrize("run", ["eager", "compiled"])
+@pytest.mark.parametrize("make", [nn.Linear, Casting, nn.Embedding, conv1d, nn.MultiheadAttention])
+def test_a_wrapper_that_holds_our_forward_gets_stocks_after_unconvert(make, run):
+    stock = make(4, 4)
+    layer = fw.convert(copy.deepcopy(stock))
+    inner = layer.forward
+    layer.forward = lambda *inputs: inner(*inputs)
+    inputs = [torch.arange(4) if make is nn.Embedding else torch.eye(4)]
+    inputs *= 3 if make is nn.MultiheadAttention else 1
+    for change, fuses in ((lambda layer: layer, True), (fw.unconvert, False)):
+        with fw.report(change(layer)) as report:
+            for model in (stock, RUNS[run](layer)):
+                model(*inputs)[0].sum().backward()
+        assert (report.fused_share > 0) == fuses
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (layer, stock)))
+
+
 class Stacked(nn.Linear):
     """Keeps several projections in one 3-d weight, and multiplies in another method."""
 
