@@ -14,10 +14,10 @@ CXX_FILES = $(shell find csrc examples benchmarks tests -name '*.cpp' -o -name '
 with = python=$$($(PYTHON) scripts/environment.py $(1)) &&
 
 # A kernel's mangled name holds its namespace. Torch's and cuBLAS's kernels are not ours to check.
-sanitized = $(SANITIZER) --tool $(1) --error-exitcode 1 --kernel-name kns=fused_wgrad \
-	"$$python" -m pytest -q -m "sanitize and gpu" $(ARGS)
+kernels = --kernel-name kns=fused_wgrad
+marks = sanitize
 
-.PHONY: test demo bench lint sanitize memcheck racecheck synccheck
+.PHONY: test demo bench lint sanitize memcheck racecheck racecheck-fp8 synccheck
 .NOTPARALLEL:
 
 test:
@@ -34,12 +34,18 @@ lint:
 	"$$python" -m mypy && \
 	"$$python" -c 'import clang_format; clang_format.clang_format()' --dry-run -Werror $(CXX_FILES)
 
-sanitize: memcheck racecheck synccheck
+sanitize: memcheck racecheck racecheck-fp8 synccheck
 
 # Torch's cache would hide an overrun inside one of its large blocks.
 memcheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 
+# racecheck crashes if its filter leaves out an FP8 GEMM of cuBLAS, even torch's own.
+racecheck: marks = sanitize and not fp8_gemm
+racecheck-fp8: marks = fp8_gemm
+racecheck-fp8: kernels =
+
 # The first call compiles outside the sanitizer, and fails where the tests would all be skipped.
-memcheck racecheck synccheck:
+memcheck racecheck racecheck-fp8 synccheck:
 	@$(call with,pytest) "$$python" -c 'import fused_wgrad as fw, torch; fw.l2_norm([torch.ones(1).cuda()])' && \
-	$(call sanitized,$@)
+	$(SANITIZER) --tool $(@:-fp8=) --error-exitcode 1 $(kernels) \
+	"$$python" -m pytest -q -m "gpu and $(marks)" $(ARGS)

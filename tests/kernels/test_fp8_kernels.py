@@ -97,6 +97,8 @@ def tolerance(dtype, device):
     return {FP32: 1e-6, FP16: 2**-12, BF16: 2**-9}[dtype] + (0 if device == "cpu" else 2**-12)
 
 
+@pytest.mark.sanitize
+@pytest.mark.fp8_gemm
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("rows", [1, 77, 512])
 @pytest.mark.parametrize("with_bias", [False, True])
@@ -108,6 +110,8 @@ def test_a_product_is_that_of_the_rounded_operands(device, dtype, rows, with_bia
     assert relative_error(output, expected + (bias if with_bias else 0)) < tolerance(dtype, device)
 
 
+@pytest.mark.sanitize
+@pytest.mark.fp8_gemm
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("overwrite", [False, True])
