@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 from small_models import batch, small_model
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -15,7 +16,7 @@ import fused_wgrad as fw
 
 from helpers import BF16, FP32, relative_error
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.only_on("2-gloo", "2-nccl")
 
 OPTIONS = {
@@ -106,6 +107,9 @@ def test_a_sharded_head_gives_logits_after_all(ranks, name):
     assert output.logits.shape == (3, 10, 99)
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="needs a newer transformers"
+)
 @pytest.mark.only_on("2-gloo")
 @pytest.mark.parametrize(
     "name, sizes",
@@ -113,7 +117,6 @@ def test_a_sharded_head_gives_logits_after_all(ranks, name):
     ids=str,
 )
 def test_layers_fuse_under_the_parallelism_of_transformers(ranks, name, sizes, tmp_path):
-    transformers = pytest.importorskip("transformers", minversion="5.27")
     from transformers.distributed import DistributedConfig
 
     torch.manual_seed(0)
